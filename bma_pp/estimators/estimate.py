@@ -1,0 +1,61 @@
+"""What every estimator takes and returns."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from bma_pp.arrays import Array, Draws
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How hard an estimator works.
+
+    Attributes
+    ----------
+    seed
+        Fixes every random number.
+    tolerance
+        The standard error to reach, in nats.
+    draws
+        How many posterior draws to keep.
+    budget
+        The most density evaluations to spend on reaching the tolerance.
+    posterior
+        Draws that the user already has, for ``bridge``, shaped ``(chain, draw, ...)``.
+    report
+        Called with a few words on the stage reached, for a progress bar.
+    """
+
+    seed: int
+    tolerance: float = 0.01
+    draws: int = 4000
+    budget: int = 4_000_000
+    posterior: Draws | None = None
+    report: Callable[[str], None] = field(default=lambda stage: None, compare=False)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A log evidence with its error and posterior, as plain data that can be stored.
+
+    Attributes
+    ----------
+    log_evidence
+        Natural log of the marginal likelihood.
+    error
+        One standard error in nats: zero when exact, and NaN for an approximation.
+    method, reason
+        The estimator's name, and a sentence on why it was used.
+    draws
+        Equally weighted, shuffled draws of the free variables. ``None`` for an exact
+        posterior, which is drawn from only when needed.
+    diagnostics
+        Numbers and one-dimensional arrays that describe the run.
+    """
+
+    log_evidence: float
+    error: float
+    method: str
+    reason: str
+    draws: Draws | None = None
+    diagnostics: Mapping[str, float | Array] = field(default_factory=dict)
