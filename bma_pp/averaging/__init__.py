@@ -1,0 +1,1 @@
+"""Weights and mixtures of predictive distributions: arrays in, arrays out."""

@@ -1,0 +1,152 @@
+"""The weighted mixture of several models' predictive distributions.
+
+Quantiles are those of the mixture itself, solved a block of cells at a time. A model is asked
+for nothing that its weight is too small to affect.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bma_pp.arrays import Array
+from bma_pp.averaging.allotment import allot
+from bma_pp.averaging.marginal import Marginal, Mixed
+from bma_pp.averaging.predictive import Predictive, blocks
+from bma_pp.errors import BmaError
+
+# The total weight that may be left out. A light model can still have a huge variance, and far
+# in the tails it can hold all the density, so moments spare less and densities spare nothing.
+_SPARED_BY_QUANTILES = 1e-10
+_SPARED_BY_MOMENTS = 1e-16
+
+_CRPS_DRAWS = 4000
+
+
+@dataclass(frozen=True)
+class Moments:
+    """A mixture's mean and the two parts of its variance, each ``(size,)``."""
+
+    mean: Array
+    within: Array
+    between: Array
+
+
+class Mixture:
+    """Predictive distributions over the same cells, with weights that sum to one.
+
+    ``components`` may be a function of the model's position, called at most once for each.
+    """
+
+    def __init__(
+        self, components: Sequence[Predictive] | Callable[[int], Predictive], weights: Array
+    ) -> None:
+        self.weights = np.asarray(weights, dtype=float)
+        self._build = components if callable(components) else components.__getitem__
+        self._built: dict[int | np.integer, Predictive] = {}
+        # Building these now makes a model's refusal surface where the prediction was asked for.
+        needed = [self.component(index) for index in self._heavy(_SPARED_BY_MOMENTS)]
+        self.size = needed[0].size
+        self.discrete = all(component.discrete for component in needed)
+
+    def component(self, index: int | np.integer) -> Predictive:
+        """Return one model's predictive."""
+        if index not in self._built:
+            self._built[index] = self._build(int(index))
+        return self._built[index]
+
+    def moments(self) -> Moments:
+        """Return the mean, the weighted mean of variances and the weighted variance of means."""
+        total = 0.0
+        mean, within, between = np.zeros((3, self.size))
+        for index in self._heavy(_SPARED_BY_MOMENTS):
+            weight = self.weights[index]
+            own_mean, own_variance = self.component(index).moments()
+            # West's update, which does not cancel when the means are large and close together.
+            with np.errstate(invalid="ignore"):
+                shift = own_mean - mean
+                between += weight * total / (total + weight) * shift**2
+                total += weight
+                mean += weight / total * shift
+            within += weight * own_variance
+        return Moments(mean, within / total, between / total)
+
+    def quantile(self, levels: Sequence[float] | Array) -> Array:
+        """Return the quantiles, shaped ``(levels, size)``."""
+        result = np.empty((len(levels), self.size))
+        for cells, marginal, at in self._marginals():
+            for row, level in enumerate(levels):
+                result[row, cells] = marginal.quantile(np.full(len(at), level), at)
+        return result
+
+    def interval(self, probability: float, kind: str = "eti") -> Array:
+        """Return the equal-tailed or the shortest (``"hdi"``) interval, shaped ``(2, size)``."""
+        if kind == "eti":
+            return self.quantile([(1 - probability) / 2, (1 + probability) / 2])
+        result = np.empty((2, self.size))
+        for cells, marginal, at in self._marginals():
+            result[:, cells] = _shortest_interval(marginal, at, probability)
+        return result
+
+    def cdf(self, values: Array) -> Array:
+        """Return each cell's probability of not exceeding its value."""
+        result = np.empty(self.size)
+        for cells, marginal, at in self._marginals():
+            result[cells] = marginal.cdf(values[cells], at)
+        return np.where(np.isnan(values), np.nan, result)
+
+    def log_density(self, values: Array) -> Array:
+        """Return the log density or mass of the mixture at the values."""
+        total = np.array(-np.inf)
+        for index in np.flatnonzero(self.weights):
+            own = np.ravel(self.component(index).log_density(values))
+            if total.ndim and total.shape != own.shape:
+                raise BmaError(
+                    f"One model scores these values as {total.size} observations and another as "
+                    f"{own.size}, so their densities cannot be mixed. Score them with crps()."
+                )
+            with np.errstate(invalid="ignore"):
+                total = np.logaddexp(total, np.log(self.weights[index]) + own)
+        return total
+
+    def crps(self, values: Array, rng: np.random.Generator) -> Array:
+        """Estimate each cell's continuous ranked probability score without bias, from draws."""
+        count = int(np.clip(2**24 // self.size, 50, _CRPS_DRAWS))
+        draws = self.draw(allot(self.weights, count, rng), rng) - values.astype(float)
+        draws.sort(axis=0)
+        ranks = 2 * np.arange(1, count + 1) - count - 1
+        return np.abs(draws).mean(axis=0) - ranks @ draws / (count * (count - 1))
+
+    def draw(self, source: Array, rng: np.random.Generator) -> Array:
+        """Return one draw from each model named in ``source``, shaped ``(count, size)``."""
+        result = np.empty((len(source), self.size), dtype=int if self.discrete else float)
+        for index, count in zip(*np.unique(source, return_counts=True), strict=True):
+            result[source == index] = self.component(index).draw(int(count), rng)
+        return result
+
+    def _heavy(self, spared: float) -> Array:
+        """Return the models left once the lightest, of ``spared`` weight in all, are dropped."""
+        order = np.argsort(self.weights, kind="stable")
+        return order[np.cumsum(self.weights[order]) > spared][::-1]
+
+    def _marginals(self) -> Iterator[tuple[slice, Marginal, Array]]:
+        heavy = self._heavy(_SPARED_BY_QUANTILES)
+        components = [self.component(index) for index in heavy]
+        for cells in blocks(self.size, sum(component.width for component in components)):
+            parts = [component.marginal(cells) for component in components]
+            mixed = Mixed(parts, self.weights[heavy], self.discrete)
+            yield cells, mixed, np.arange(cells.stop - cells.start)
+
+
+def _shortest_interval(marginal: Marginal, at: Array, probability: float) -> Array:
+    """Search over the mass left below the interval, on grids that close in on the best."""
+    spare = 1 - probability
+    centre = np.full(len(at), spare / 2)
+    best = np.array([marginal.quantile(centre, at), marginal.quantile(centre + probability, at)])
+    for spacing in spare / 8 / 4.0 ** np.arange(4):
+        for offset, start in [(offset, centre) for offset in (-4, -3, -2, -1, 1, 2, 3, 4)]:
+            below = np.clip(start + offset * spacing, 1e-6 * spare, (1 - 1e-6) * spare)
+            ends = np.array([marginal.quantile(q, at) for q in (below, below + probability)])
+            shorter = ends[1] - ends[0] < best[1] - best[0]
+            best, centre = np.where(shorter, ends, best), np.where(shorter, below, centre)
+    return best

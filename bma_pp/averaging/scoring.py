@@ -1,0 +1,59 @@
+"""Scoring predictions against responses that they did not see."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+
+from bma_pp.averaging.prediction import Prediction
+
+
+def score_rows(prediction: Prediction, ci_prob: float, ci_kind: str = "eti") -> pd.DataFrame:
+    """Score each cell whose response is known.
+
+    A multivariate likelihood has one log score for a row, which its cells share equally.
+    """
+    log_density = prediction.log_density()
+    observed, table = prediction.observed, prediction.summary(ci_prob, ci_kind)
+    assert observed is not None
+    sizes = [outcome.mixture.size for outcome in prediction.outcomes]
+    parts = [log_density.loc[o.name] for o in prediction.outcomes] if sizes[1:] else [log_density]
+    shared = [
+        np.repeat(part.to_numpy() * len(part) / size, size // len(part))
+        for part, size in zip(parts, sizes, strict=True)
+    ]
+    values = observed.to_numpy()
+    scores = {
+        "log_score": np.concatenate(shared),
+        "crps": prediction.crps().to_numpy(),
+        "squared_error": (values - table["mean"].to_numpy()) ** 2,
+        "covered": (table["lower"].to_numpy() <= values) & (values <= table["upper"].to_numpy()),
+    }
+    return pd.DataFrame(scores, index=table.index)[~np.isnan(values)]
+
+
+def score_table(rows: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
+    """Average the scores of each strategy over the same rows, with standard errors.
+
+    ``log_score_diff`` is the paired difference from the first strategy, whose standard error
+    is usually far below that of either score.
+    """
+    reference = next(iter(rows.values()))["log_score"].to_numpy()
+    table = {}
+    for strategy, scores in rows.items():
+        with np.errstate(invalid="ignore"):
+            paired = scores["log_score"].to_numpy() - reference
+        line = {}
+        for name, values in {
+            "log_score": scores["log_score"],
+            "log_score_diff": pd.Series(paired),
+            "crps": scores["crps"],
+            "rmse": scores["squared_error"],
+            "coverage": scores["covered"].astype(float),
+        }.items():
+            with np.errstate(invalid="ignore"):
+                line[name], line[f"{name}_se"] = values.mean(skipna=False), values.sem(skipna=False)
+        line["rmse"] = np.sqrt(line["rmse"])
+        line["rmse_se"] = line["rmse_se"] / (2 * line["rmse"]) if line["rmse"] else 0.0
+        table[strategy] = line
+    return pd.DataFrame.from_dict(table, orient="index").rename_axis("weights")

@@ -1,0 +1,1 @@
+"""Seeds, progress bars, and running independent tasks here or elsewhere."""

@@ -1,0 +1,114 @@
+"""Sharing tasks between this process and workers on the same machine.
+
+This process starts on the tasks at once, and a worker takes its first only when it has finished
+importing. A small job is therefore over before it has waited for anything.
+"""
+
+import importlib
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from bma_pp.execution.parcel import TaskError, pack, perform, unpack
+from bma_pp.execution.worker import Worker
+
+# A job that is over by now starts no process.
+_GRACE_SECONDS = 0.25
+
+
+class Crew[Key: Hashable]:
+    """One run of ``function`` over ``tasks``, which hands each result to ``finish``."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        tasks: Mapping[Key, tuple[Any, ...]],
+        finish: Callable[[Key, Any], None],
+    ) -> None:
+        self._function, self._tasks, self._finish = function, tasks, finish
+        self._waiting = deque(tasks)
+        self._unsendable: deque[Key] = deque()
+        self._unfinished = len(tasks)
+        self._failure: BaseException | None = None
+        self._changed = threading.Condition()
+        self._over = threading.Event()
+
+    def run(self, workers: int, *, here: bool = True) -> None:
+        """Do every task, with ``workers`` other processes and, if ``here``, this one."""
+        crew = [Worker() for _ in range(workers)]
+        with ThreadPoolExecutor(max(workers, 1)) as threads:
+            try:
+                for worker in crew:
+                    threads.submit(self._feed, worker, here)
+                while (key := self._next_here(here)) is not None:
+                    try:
+                        result = self._function(*self._tasks[key[0]])
+                    except Exception as error:
+                        raise TaskError(key[0], error) from error
+                    self._record(key[0], result)
+            finally:
+                self._over.set()
+                for worker in crew:
+                    worker.stop()
+
+    def _next_here(self, here: bool) -> tuple[Key] | None:
+        """Wait for a task that this process should do, or for the end."""
+        with self._changed:
+            while self._failure is None:
+                if self._unsendable or (here and self._waiting):
+                    return ((self._unsendable or self._waiting).popleft(),)
+                if not self._unfinished:
+                    return None
+                self._changed.wait()
+            raise self._failure
+
+    def _feed(self, worker: Worker, here: bool) -> None:
+        if here:
+            if self._over.wait(_GRACE_SECONDS) or not self._waiting:
+                return
+            try:
+                worker.call(_warm_up, getattr(self._function, "__module__", None))
+            except Exception:
+                # Where no process can start, this one still does all the work.
+                return
+        try:
+            while (key := self._next_for_worker()) is not None:
+                self._send(worker, key[0])
+        except BaseException as error:
+            with self._changed:
+                self._failure = self._failure or error
+                self._changed.notify_all()
+
+    def _next_for_worker(self) -> tuple[Key] | None:
+        with self._changed:
+            idle = self._over.is_set() or self._failure is not None or not self._waiting
+            return None if idle else (self._waiting.popleft(),)
+
+    def _send(self, worker: Worker, key: Key) -> None:
+        try:
+            parcel = pack(self._function, self._tasks[key])
+        except Exception:
+            # The user asked for no worker, so a task that cannot reach one is no error.
+            with self._changed:
+                self._unsendable.append(key)
+                self._changed.notify_all()
+            return
+        try:
+            reply = worker.call(perform, parcel)
+        except Exception as error:
+            raise TaskError(key, error) from error
+        self._record(key, unpack(key, reply))
+
+    def _record(self, key: Key, result: Any) -> None:
+        with self._changed:
+            self._finish(key, result)
+            self._unfinished -= 1
+            self._changed.notify_all()
+
+
+def _warm_up(module: str | None) -> None:
+    with suppress(ImportError):
+        importlib.import_module(module or __name__)

@@ -1,0 +1,63 @@
+"""Carrying a task to another process, and its result or exception back."""
+
+import traceback
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+from threadpoolctl import threadpool_limits
+
+from bma_pp.errors import BmaError
+
+
+class TaskError(BmaError):
+    """A task failed. ``key`` names it, and ``__cause__`` is its own exception."""
+
+    def __init__(self, key: Hashable, cause: BaseException) -> None:
+        super().__init__(key, cause)
+        self.key = key
+        self.__cause__ = cause
+
+    @property
+    def reason(self) -> str:
+        """The cause in words."""
+        cause = self.__cause__
+        return str(cause) if isinstance(cause, BmaError) else f"{type(cause).__name__}: {cause}"
+
+    def __str__(self) -> str:
+        return f"{self.key!r} failed. {self.reason}"
+
+
+@dataclass(frozen=True)
+class _Failure:
+    error: Exception
+
+
+def pack(function: Callable[..., Any], arguments: tuple[Any, ...]) -> bytes:
+    """Serialise a call by value, so that closures and notebook functions reach any executor."""
+    return cloudpickle.dumps((function, arguments))
+
+
+def perform(parcel: bytes) -> bytes:
+    """Run a packed call. Its exception is returned, to tell it from a failure of the worker."""
+    try:
+        function, arguments = cloudpickle.loads(parcel)
+        with threadpool_limits(1, user_api="blas"):
+            return cloudpickle.dumps(function(*arguments))
+    except Exception as error:
+        trace = traceback.format_exc()
+        try:
+            portable = cloudpickle.loads(cloudpickle.dumps(error))
+        except Exception:
+            portable = RuntimeError(f"{type(error).__name__}: {error}")
+        portable.add_note(f"In the worker:\n{trace}")
+        return cloudpickle.dumps(_Failure(portable))
+
+
+def unpack(key: Hashable, reply: bytes) -> Any:
+    """Return what `perform` computed, or raise what it met."""
+    result = cloudpickle.loads(reply)
+    if isinstance(result, _Failure):
+        raise TaskError(key, result.error)
+    return result

@@ -1,0 +1,146 @@
+"""Running independent tasks: in this process, on this machine's cores, or on any executor."""
+
+import multiprocessing
+from collections.abc import Callable, Hashable, Mapping
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, wait
+from typing import Any
+
+from loky import cpu_count
+from threadpoolctl import threadpool_limits
+
+from bma_pp.errors import BmaError
+from bma_pp.execution.local import Crew
+from bma_pp.execution.parcel import TaskError, pack, perform, unpack
+
+__all__ = ["TaskError", "check_resources", "run_tasks"]
+
+# How much packed input may wait in an executor's queue.
+_QUEUED_BYTES = 2**29
+
+
+def run_tasks[Key: Hashable, Result](
+    function: Callable[..., Result],
+    tasks: Mapping[Key, tuple[Any, ...]],
+    *,
+    executor: Any = None,
+    cores: int | None = 1,
+    finished: Callable[[Key, Result], None] | None = None,
+) -> dict[Key, Result]:
+    """Call ``function(*arguments)`` for every task, and return the results in the tasks' order.
+
+    BLAS is held to one thread wherever a task runs. That avoids oversubscription, and keeps the
+    order of its sums, and so every digit of a result, the same in each setting.
+
+    Parameters
+    ----------
+    executor
+        A `concurrent.futures.Executor` or a Dask client. It is left running. If it breaks,
+        local workers do what is left.
+    cores
+        Without an executor, how many processes to use, this one included. ``None`` is all.
+    finished
+        Called in this process with each key and result, as it arrives.
+
+    Raises
+    ------
+    TaskError
+        At the first task that fails.
+    """
+    check_resources(executor, cores)
+    results: dict[Key, Result] = {}
+
+    def finish(key: Key, result: Result) -> None:
+        results[key] = result
+        if finished is not None:
+            finished(key, result)
+
+    with threadpool_limits(1, user_api="blas"):
+        if executor is None:
+            Crew(function, tasks, finish).run(_processes(cores, len(tasks)) - 1)
+        else:
+            try:
+                _run_on(_as_executor(executor), function, tasks, finish)
+            except BrokenExecutor:
+                left = {key: task for key, task in tasks.items() if key not in results}
+                # Whatever killed the worker must not get the chance to kill this process.
+                Crew(function, left, finish).run(min(cpu_count(), len(left)), here=False)
+    return {key: results[key] for key in tasks}
+
+
+def check_resources(executor: Any, cores: int | None) -> None:
+    """Refuse an executor or a number of cores that `run_tasks` cannot use."""
+    if not (executor is None or hasattr(executor, "submit")):
+        raise BmaError(
+            f"executor is {executor!r}. Give a concurrent.futures.Executor or a Dask client, "
+            "or set the number of local processes with cores=."
+        )
+    if not (cores is None or (hasattr(cores, "__index__") and cores >= 1)):
+        raise BmaError(f"cores is {cores!r}. Give a whole number of at least 1, or None for all.")
+
+
+def _processes(cores: int | None, tasks: int) -> int:
+    if cores is None:
+        # Inside a worker, the cores have been shared out already.
+        cores = cpu_count() if multiprocessing.parent_process() is None else 1
+    return max(1, min(cores, tasks))
+
+
+def _as_executor(executor: Any) -> Executor:
+    # Dask's own futures are not those that `concurrent.futures.wait` takes.
+    return executor.get_executor(pure=False) if hasattr(executor, "get_executor") else executor
+
+
+def _run_on[Key: Hashable](
+    executor: Executor,
+    function: Callable[..., Any],
+    tasks: Mapping[Key, tuple[Any, ...]],
+    finish: Callable[[Key, Any], None],
+) -> None:
+    pending: dict[Future[bytes], tuple[Key, int]] = {}
+
+    def collect() -> None:
+        done = wait(pending, return_when=FIRST_COMPLETED).done
+        failures: list[Exception] = []
+        # One failure must not lose the results that arrived beside it.
+        for future in [future for future in pending if future in done]:
+            key, _ = pending.pop(future)
+            try:
+                finish(key, unpack(key, _reply(key, future)))
+            except (TaskError, BrokenExecutor) as error:
+                failures.append(error)
+        if failures:
+            raise failures[0]
+
+    try:
+        for key, arguments in tasks.items():
+            parcel = _pack(key, function, arguments)
+            pending[executor.submit(perform, parcel)] = key, len(parcel)
+            while any(future.done() for future in pending) or (
+                sum(size for _, size in pending.values()) > _QUEUED_BYTES
+            ):
+                collect()
+        while pending:
+            collect()
+    finally:
+        for future in pending:
+            future.cancel()
+
+
+def _pack(key: Hashable, function: Callable[..., Any], arguments: tuple[Any, ...]) -> bytes:
+    try:
+        return pack(function, arguments)
+    except Exception as error:
+        cause = BmaError(
+            f"It cannot be sent to the executor ({error}). Keep open files, locks and "
+            "connections out of it, or run without an executor."
+        )
+        raise TaskError(key, cause) from cause
+
+
+def _reply(key: Hashable, future: Future[bytes]) -> bytes:
+    try:
+        return future.result()
+    except BrokenExecutor:
+        raise
+    except Exception as error:
+        raise TaskError(key, error) from error
