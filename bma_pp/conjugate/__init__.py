@@ -1,0 +1,1 @@
+"""Conjugate updates on arrays, for many values of the hyperparameters at once."""

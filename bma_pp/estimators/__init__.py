@@ -1,0 +1,1 @@
+"""Estimators of the evidence: one file a method, each with ``estimate(spec, settings)``."""

@@ -1,0 +1,27 @@
+"""Walking and copying graphs whose random variables stand for values."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors, toposort
+
+
+def reached(outputs: Iterable[Variable], stops: Collection[Variable]) -> set[Variable]:
+    """Return the members of `stops` that `outputs` read, without looking behind any of them."""
+    return {variable for variable in ancestors(outputs, stops) if variable in stops}
+
+
+def substitute(
+    outputs: Sequence[Variable],
+    replacements: Mapping[Variable, Variable],
+    keep: Collection[Variable] = (),
+) -> list[Variable]:
+    """Copy `outputs` with the replacements made, leaving `keep` and all behind it alone."""
+    copies = dict(replacements)
+    for node in toposort(outputs, [*replacements, *keep]):
+        if any(variable in copies for variable in node.inputs):
+            inputs = [copies.get(variable, variable) for variable in node.inputs]
+            fresh = node.clone_with_new_inputs(inputs, strict=False)
+            for old, new in zip(node.outputs, fresh.outputs, strict=True):
+                copies.setdefault(old, new)
+    return [copies.get(variable, variable) for variable in outputs]

@@ -1,0 +1,90 @@
+"""Evaluating parts of a model's graph on named draws, in chunks that fit the cache."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors
+
+from bma_pp.arrays import Array, Draws
+from bma_pp.graph.elementwise import working_dtype
+from bma_pp.graph.simulation import Stream
+from bma_pp.graph.tape import Tape
+
+_CHUNK_ELEMENTS = 48_000
+# Between one draw and this many, NumPy's inner loop is too short to be quick.
+_FEWEST_DRAWS = 24
+
+
+class Program:
+    """A function from draws to the values of `outputs`, with draws on the first axis.
+
+    Parameters
+    ----------
+    outputs
+        The variables to compute. Random variables that are neither inputs nor known are
+        simulated.
+    inputs
+        The name in the draws of each variable that is read from them. An array with one draw
+        serves for all.
+    known
+        Values for variables that are to be constants.
+    """
+
+    def __init__(
+        self,
+        outputs: Sequence[Variable],
+        inputs: Mapping[Variable, str],
+        known: Mapping[Variable, Any],
+    ) -> None:
+        read = set(ancestors(outputs, [*inputs, *known]))
+        self._outputs = list(outputs)
+        self._inputs = {v: name for v, name in inputs.items() if v in read}
+        self._known = {v: value for v, value in known.items() if v in read and v not in inputs}
+        self._tape: Tape | None = None
+
+    def __call__(
+        self, draws: Draws, rng: np.random.Generator | None = None, count: int | None = None
+    ) -> list[Array]:
+        """Return each output for all draws. `count` defaults to the length of the draws."""
+        parts = list(self.chunks(draws, rng, count))
+        return [np.concatenate(column) for column in zip(*parts, strict=True)]
+
+    def chunks(
+        self, draws: Draws, rng: np.random.Generator | None = None, count: int | None = None
+    ) -> Iterator[list[Array]]:
+        """Yield the outputs for successive runs of draws."""
+        if count is None:
+            count = max(map(len, draws.values()), default=1)
+        tape = self.tape(draws)
+        if tape.random and rng is None:
+            raise ValueError("These outputs are random: pass a generator.")
+        size = max(_FEWEST_DRAWS, _CHUNK_ELEMENTS // tape.width)
+        if tape.ragged or size * tape.width > 4 * _CHUNK_ELEMENTS:
+            size = 1
+        for start in range(0, count, size):
+            length = min(size, count - start)
+            stream = None if rng is None else Stream(rng, length)
+            results = tape.run(self._read(draws, start, length), stream)
+            yield [np.broadcast_to(np.moveaxis(x, -1, 0), (length, *x.shape[:-1])) for x in results]
+
+    def tape(self, draws: Draws) -> Tape:
+        """Return the recorded graph, recording it on the first of `draws` if need be."""
+        if self._tape is None:
+            examples = dict(zip(self._inputs, self._read(draws, 0, 1), strict=True))
+            self._tape = Tape(self._outputs, examples, self._known)
+        return self._tape
+
+    def _read(self, draws: Draws, start: int, length: int) -> list[Array]:
+        arrays = []
+        for variable, name in self._inputs.items():
+            value = draws[name] if len(draws[name]) == 1 else draws[name][start : start + length]
+            with np.errstate(invalid="ignore"):
+                arrays.append(np.moveaxis(value, 0, -1).astype(working_dtype(variable), order="C"))
+        return arrays
+
+
+def constant_values(outputs: Sequence[Variable], known: Mapping[Variable, Any]) -> list[Array]:
+    """Evaluate variables that depend on no draw."""
+    return [value[..., 0] for value in Tape(outputs, {}, known).run([])]

@@ -1,0 +1,174 @@
+"""The steps of reading a PyMC model, with the refusals that need no computation."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pymc as pm
+from pymc.data import MinibatchOp
+from pymc.distributions.custom import CustomDistRV
+from pymc.distributions.simulator import SimulatorRV
+from pymc.logprob.basic import conditional_logp
+from pymc.variational.minibatch_rv import MinibatchRandomVariable
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors, graph_inputs
+from pytensor.tensor.random.op import RandomVariable
+from pytensor.tensor.random.type import RandomType
+from pytensor.tensor.type import TensorType
+
+from bma_pp.errors import BmaError
+from bma_pp.graph.nodes import substitute
+from bma_pp.graph.program import constant_values
+from bma_pp.graph.supports import prior_mass, unconstraining
+from bma_pp.graph.variables import Latent, Observation
+
+type Known = dict[Variable, Any]
+
+
+def check_supported(model: pm.Model) -> None:
+    """Refuse a model whose likelihood is missing, random or rescaled."""
+    if not model.observed_RVs and not model.potentials:
+        raise BmaError("nothing is observed, so there is no evidence. Pass observed= to a variable.")
+    for rv in model.basic_RVs:
+        if not isinstance(rv.type, TensorType):
+            raise BmaError(
+                f"{rv.name!r} comes from pymc.dims, which is not supported. "
+                "Write it with the ordinary PyMC distributions and dims=."
+            )
+    for term in (*model.basic_RVs, *model.potentials):
+        roots = [term, model.rvs_to_values.get(term, term)]
+        others = [rv for rv in model.basic_RVs if rv is not term]
+        ops = [variable.owner.op for variable in ancestors(roots, others) if variable.owner]
+        if any(isinstance(op, MinibatchOp | MinibatchRandomVariable) for op in ops):
+            raise BmaError(
+                f"{term.name!r} uses pm.Minibatch or total_size, so its likelihood is not that of "
+                "the data. Pass all the rows and remove total_size."
+            )
+        if any(isinstance(op, SimulatorRV) for op in ops):
+            raise BmaError(
+                f"{term.name!r} is a pm.Simulator, which has no likelihood. "
+                "Give it a density, with pm.CustomDist."
+            )
+
+
+def sort_potentials(
+    model: pm.Model, declared: str | Mapping[str, str] | None
+) -> tuple[dict[str, Variable], dict[str, Variable]]:
+    """Split the Potentials into those of the likelihood and those of the prior."""
+    potentials = {potential.name: potential for potential in model.potentials}
+    if declared is None:
+        declared = {} if model.observed_RVs or len(potentials) > 1 else "likelihood"
+    roles = dict.fromkeys(potentials, declared) if isinstance(declared, str) else dict(declared)
+    if unknown := sorted(roles.keys() - potentials.keys()):
+        raise BmaError(
+            f"potentials= names {unknown}, but the model's Potentials are {list(potentials)}."
+        )
+    for name in potentials:
+        if roles.get(name) not in ("prior", "likelihood"):
+            raise BmaError(
+                f"the Potential {name!r} could belong to the prior, which is then renormalised, or "
+                "to the likelihood, and the evidence differs. Say which, with "
+                "Candidate(model, potentials='prior') or potentials='likelihood', or a dict by name."
+            )
+    likelihoods = {name: p for name, p in potentials.items() if roles[name] == "likelihood"}
+    if not likelihoods and not model.observed_RVs:
+        raise BmaError("nothing is observed. Declare a Potential as 'likelihood', or pass observed=.")
+    return likelihoods, {name: p for name, p in potentials.items() if name not in likelihoods}
+
+
+def snapshot(model: pm.Model) -> Known:
+    """Return the present values of the model's data and observations."""
+    data = [model.rvs_to_values[rv] for rv in model.observed_RVs]
+    known = {
+        variable: variable.get_value(borrow=True)
+        for variable in graph_inputs([*model.named_vars.values(), *data])
+        if isinstance(variable, SharedVariable) and not isinstance(variable.type, RandomType)
+    }
+    for rv, values in zip(model.observed_RVs, constant_values(data, known), strict=True):
+        if bad := np.count_nonzero(~np.isfinite(values)):
+            raise BmaError(
+                f"{rv.name!r} has {bad} observations that are NaN or infinite. Drop those rows; "
+                "PyMC treats NaN as missing only in an array passed straight to observed=."
+            )
+        known[rv] = values
+    return known
+
+
+def densities(model: pm.Model) -> dict[Variable, Variable]:
+    """Return PyMC's log density of each random variable, with the variables as the values."""
+    rvs = model.basic_RVs
+    ops = [rv.owner.op for rv in rvs]
+    if all(isinstance(op, RandomVariable) and not isinstance(op, CustomDistRV) for op in ops):
+        # These need none of the graph rewriting below, which takes longer than an exact fit.
+        return {rv: pm.logp(rv, rv) for rv in rvs}
+    values = {rv: rv.type(name=rv.name) for rv in rvs}
+    try:
+        terms = conditional_logp(values)
+    except (NotImplementedError, RuntimeError) as error:
+        raise BmaError(f"PyMC has no log density for it ({error}). Give each a logp.") from error
+    back = {value: rv for rv, value in values.items()}
+    return dict(zip(rvs, substitute([terms[values[rv]] for rv in rvs], back), strict=True))
+
+
+def _shape(rv: Variable, known: Known) -> tuple[int, ...]:
+    if None not in rv.type.shape:
+        return tuple(rv.type.shape)
+    node = rv.owner
+    shapes = [tuple(x.shape) if isinstance(x.type, TensorType) else None for x in node.inputs]
+    return tuple(map(int, constant_values(node.op.infer_shape(node, shapes)[rv.index], known)))
+
+
+def _placeholders(free: Mapping[str, Latent]) -> Known:
+    return {item.rv: np.ones(item.shape, item.rv.dtype) for item in free.values()}
+
+
+def latents(model: pm.Model, terms: Mapping[Variable, Variable], known: Known) -> dict[str, Latent]:
+    """Describe the free variables."""
+    free: dict[str, Latent] = {}
+    variables = set(model.basic_RVs)
+    for rv in model.free_RVs:
+        transform = model.rvs_to_transforms[rv]
+        free[rv.name] = Latent(
+            name=rv.name,
+            rv=rv,
+            shape=_shape(rv, known | _placeholders(free)),
+            density=terms[rv],
+            transform=unconstraining(rv, transform),
+            mass=prior_mass(rv, transform, variables),
+        )
+    return free
+
+
+def check_proper(free: Mapping[str, Latent], declared: bool) -> None:
+    """Refuse improper priors unless the author has said how to treat them."""
+    improper = [name for name, latent in free.items() if latent.mass == "infinite"]
+    if improper and not declared:
+        raise BmaError(
+            f"the prior of {', '.join(map(repr, improper))} is improper, so the evidence has an "
+            "arbitrary constant. Use a proper prior, or declare Candidate(model, improper='unit') "
+            "to take the constant as written, or improper='fractional'."
+        )
+
+
+def observations(
+    model: pm.Model,
+    terms: Mapping[Variable, Variable],
+    likelihoods: Mapping[str, Variable],
+    free: Mapping[str, Latent],
+    known: Known,
+) -> dict[str, Observation]:
+    """Describe the terms of the likelihood."""
+
+    def rows(density: Variable) -> tuple[int, ...]:
+        return constant_values([density], known | _placeholders(free))[0].shape
+
+    observed = {}
+    for rv in model.observed_RVs:
+        values, density = known[rv], terms[rv]
+        plain = isinstance(rv.owner.op, RandomVariable) and not isinstance(rv.owner.op, CustomDistRV)
+        shape = values.shape[: density.ndim] if plain else rows(density)
+        observed[rv.name] = Observation(rv.name, rv, values, density, shape)
+    for name, density in likelihoods.items():
+        observed[name] = Observation(name, None, None, density, rows(density))
+    return observed

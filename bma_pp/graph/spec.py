@@ -1,0 +1,156 @@
+"""A PyMC model, read once and audited, in the form that the estimators work on."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+
+from bma_pp.arrays import Array, Draws
+from bma_pp.graph import reading
+from bma_pp.graph.nodes import reached, substitute
+from bma_pp.graph.program import Program, constant_values
+from bma_pp.graph.variables import Latent, Observation
+
+
+@dataclass(frozen=True, eq=False)
+class Spec:
+    """The variables and densities of a model.
+
+    Attributes
+    ----------
+    free
+        The free variables, parents before children.
+    observed
+        The terms of the likelihood.
+    penalties
+        The Potentials that belong to the prior.
+    known
+        The observations and the model's data as they stood when it was read, so that a later
+        ``pm.set_data`` changes nothing here.
+    """
+
+    model: pm.Model
+    free: Mapping[str, Latent]
+    observed: Mapping[str, Observation]
+    penalties: Mapping[str, Variable]
+    known: Mapping[Variable, Any]
+
+    @cached_property
+    def names(self) -> dict[Variable, str]:
+        """The name of each free random variable."""
+        return {latent.rv: name for name, latent in self.free.items()}
+
+    @cached_property
+    def stops(self) -> set[Variable]:
+        """The variables that stand for values, and that a walk must not look behind."""
+        return {*self.model.basic_RVs}
+
+    def reads(self, *outputs: Variable) -> set[str]:
+        """Return the names of the free variables that `outputs` depend on directly."""
+        return {self.names[v] for v in reached(outputs, self.stops) if v in self.names}
+
+    def lineage(self, names: Iterable[str]) -> set[str]:
+        """Return `names` with every free variable that their priors depend on."""
+        found = set(names)
+        for name, latent in reversed(list(self.free.items())):
+            if name in found:
+                found |= self.reads(latent.density)
+        return found
+
+    def constants(self, *outputs: Variable) -> list[Array]:
+        """Evaluate variables that depend on no free variable."""
+        return constant_values(outputs, self.known)
+
+    def program(self, outputs: Sequence[Variable]) -> Program:
+        """Return a function from draws to `outputs`.
+
+        An observed variable is simulated if it is among the outputs, and is its data otherwise.
+        """
+        simulated = self.stops.intersection(outputs)
+        known = {v: value for v, value in self.known.items() if v not in simulated}
+        return Program(outputs, self.names, known)
+
+    def log_likelihood_graph(self, name: str, values: Array | None = None) -> Variable:
+        """Return one variable's pointwise log likelihood, of its data or of other `values`."""
+        observation = self.observed[name]
+        if values is None or observation.rv is None:
+            return observation.density
+        other = pt.constant(np.asarray(values, observation.rv.dtype))
+        return substitute([observation.density], {observation.rv: other}, self.stops)[0]
+
+    def log_likelihood(self, draws: Draws) -> dict[str, Array]:
+        """Return each variable's pointwise log likelihood, ``(draws, *rows)``, without powers."""
+        return dict(zip(self.observed, self._likelihoods(draws), strict=True))
+
+    def log_prior(self, draws: Draws) -> dict[str, Array]:
+        """Return the log prior of each free variable and prior Potential, ``(draws,)``."""
+        totals = [x.reshape(len(x), -1).sum(axis=1) for x in self._priors(draws)]
+        return dict(zip([*self.free, *self.penalties], totals, strict=True))
+
+    @cached_property
+    def _likelihoods(self) -> Program:
+        return self.program([observation.density for observation in self.observed.values()])
+
+    @cached_property
+    def _priors(self) -> Program:
+        densities = [latent.density for latent in self.free.values()]
+        return self.program([*densities, *self.penalties.values()])
+
+    def powered(self, powers: Mapping[str, float | Array]) -> "Spec":
+        """Raise likelihood terms to powers, for all rows or by row. Zero leaves a row out."""
+        observed = dict(self.observed)
+        for name, power in powers.items():
+            before = observed[name].power
+            spread = np.broadcast_to(np.asarray(power, float), observed[name].rows)
+            observed[name] = replace(observed[name], power=spread * (1 if before is None else before))
+        return replace(self, observed=observed)
+
+    def part(self, free: Collection[str], observed: Collection[str]) -> "Spec":
+        """Keep only the named variables, which must not depend on the others."""
+        return replace(
+            self,
+            free={name: item for name, item in self.free.items() if name in free},
+            observed={name: item for name, item in self.observed.items() if name in observed},
+        )
+
+    def relevant(self) -> "Spec":
+        """Drop the variables that nothing observed depends on, since they integrate to one."""
+        terms = [*(item.density for item in self.observed.values()), *self.penalties.values()]
+        odd = {name for name, latent in self.free.items() if latent.mass != "one"}
+        needed = self.lineage(self.reads(*terms) | odd)
+        return self if len(needed) == len(self.free) else self.part(needed, self.observed)
+
+    def complete(self, draws: Draws, count: int, rng: np.random.Generator) -> Draws:
+        """Add draws of the variables that `relevant` dropped, from their priors."""
+        missing = {name: item.rv for name, item in self.free.items() if name not in draws}
+        given = {rv: name for rv, name in self.names.items() if name in draws}
+        values = Program(list(missing.values()), given, self.known)(draws, rng, count)
+        whole = draws | dict(zip(missing, values, strict=True))
+        return {name: whole[name] for name in self.free}
+
+
+def read_model(
+    model: pm.Model, potentials: str | Mapping[str, str] | None = None, improper: bool = False
+) -> Spec:
+    """Read a model, and refuse it if its evidence is not defined.
+
+    Parameters
+    ----------
+    potentials
+        ``"prior"`` or ``"likelihood"``, for all Potentials or by name.
+    improper
+        Whether the author has declared how to treat improper priors.
+    """
+    reading.check_supported(model)
+    likelihoods, penalties = reading.sort_potentials(model, potentials)
+    known = reading.snapshot(model)
+    densities = reading.densities(model)
+    free = reading.latents(model, densities, known)
+    reading.check_proper(free, improper)
+    observed = reading.observations(model, densities, likelihoods, free, known)
+    return Spec(model, free, observed, penalties, known)

@@ -1,0 +1,59 @@
+"""Whether a prior integrates to one, and how to map it onto the real line."""
+
+from collections.abc import Collection
+from typing import Any, Literal
+
+import numpy as np
+from pymc.distributions import transforms
+from pymc.distributions.continuous import FlatRV, HalfFlatRV
+from pymc.distributions.custom import CustomDistRV
+from pymc.distributions.multivariate import ICARRV, _LKJCholeskyCovRV
+from pymc.logprob.transforms import CircularTransform, LogTransform
+from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors
+
+type Mass = Literal["one", "unknown", "infinite"]
+
+
+def _default(rv: Variable) -> Any:
+    return transforms._default_transform(rv.owner.op, rv)
+
+
+def _is_default(rv: Variable, transform: Any) -> bool:
+    def kind(item: Any) -> tuple[Any, ...]:
+        # Each bounded distribution builds its own interval transform around one function.
+        bounds = getattr(getattr(item, "args_fn", None), "__code__", None)
+        return type(item), bounds, getattr(item, "zerosum_axes", None)
+
+    default = _default(rv)
+    links = getattr(transform, "transform_list", [transform])
+    return all(link is None or kind(link) == kind(default) for link in links)
+
+
+def unconstraining(rv: Variable, transform: Any) -> Any:
+    """Return the transform to integrate under, or None if the variable needs none."""
+    if _is_default(rv, transform):
+        transform = _default(rv)
+    if isinstance(transform, CircularTransform):
+        return transforms.Interval(-np.pi, np.pi)
+    return transform
+
+
+def prior_mass(rv: Variable, transform: Any, variables: Collection[Variable]) -> Mass:
+    """Say what a prior integrates to over the values that its transform allows.
+
+    `variables` are the model's own random variables; any other that `rv` reads is a component
+    of its distribution.
+    """
+    parts = [v.owner.op for v in ancestors(rv.owner.inputs, variables) if v.owner and v not in variables]
+    parts.append(rv.owner.op)
+    if any(isinstance(op, FlatRV | HalfFlatRV) for op in parts):
+        return "infinite"
+    if any(isinstance(op, CustomDistRV | ICARRV) for op in parts):
+        return "unknown"
+    if isinstance(rv.owner.op, _LKJCholeskyCovRV):
+        # PyMC leaves out, but does not renormalise, any mass of the scales below zero.
+        scales = rv.owner.inputs[-1]
+        if not isinstance(_default(scales), LogTransform):
+            return "unknown"
+    return "one" if _is_default(rv, transform) else "unknown"
