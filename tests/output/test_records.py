@@ -1,0 +1,126 @@
+import datetime as dt
+from decimal import Decimal
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+
+from bma_pp import BmaError, records
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "new folder" / "é.nc"
+
+
+def round_trip(value, path):
+    return records.read(records.write({"value": value}, path))["value"]
+
+
+def test_plain_values_keep_their_types(path):
+    value = {
+        "a/b <é> \0\ud800": [None, True, 2**20000, -np.inf, 0.1, b"\0x", (), ("x", [1])],
+        (1, "key"): {frozenset({1, "a"})},
+        3: [range(2, 9, 3), dt.date(2020, 1, 2), dt.datetime(2020, 1, 2, 3), Decimal("1.10")],
+        "array": {"tuple": [dt.time(3), pd.Period("2020Q1"), pd.Timedelta(3, "h")]},
+    }
+    assert round_trip(value, path) == value
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        np.arange(6.0).reshape(2, 3).T,
+        np.arange(6.0)[::2],
+        np.array(np.nan),
+        np.zeros((0, 3)),
+        np.array([True, False]),
+        np.array([1, 2], np.float16),
+        np.array([2**63], np.uint64),
+        np.array(["é", "longer"]),
+        np.array(["2020-01-01"], "M8[D]"),
+        np.array([[None, "a"], [1.5, 2]], object),
+    ],
+)
+def test_arrays_keep_shape_and_type(array, path):
+    _, back = round_trip([np.array([True]), array], path)
+    np.testing.assert_array_equal(back, array, strict=True)
+    assert back.flags.aligned
+    assert back.flags.writeable
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        pd.RangeIndex(3, name="row"),
+        pd.Index(["a", "a", None]),
+        pd.Index([("a", 1), (), "b"], tupleize_cols=False),
+        pd.MultiIndex.from_tuples([("a", 1), ("a", 2), ("b", None)], names=["x", None]),
+        pd.period_range("2020", periods=3, freq="M"),
+    ],
+)
+def test_tables_keep_their_dtypes_and_labels(index, path):
+    table = pd.DataFrame(
+        {
+            "text": ["a", None, "c"],
+            "objects": pd.Series(["a", "b", "c"], dtype=object),
+            "terms": [("a", "b"), (), ("c",)],
+            "nullable": pd.array([1, None, 3], "Int64"),
+            "factor": pd.Categorical(["b", None, "a"], ["b", "a", "z"], ordered=True),
+            "bins": pd.cut([1, 2, 3], 2),
+            "when": pd.to_datetime(["2020-03-01", None, "2020-07-01"]).tz_localize("Europe/Paris"),
+            0: [1.0, np.nan, 3.0],
+        }
+    ).set_axis(index)
+    back, series = round_trip([table, table["factor"]], path)
+    pd.testing.assert_frame_equal(back, table)
+    pd.testing.assert_series_equal(series, table["factor"])
+
+
+def test_a_failed_write_leaves_the_old_file_alone(path):
+    records.write({"kept": 1}, path)
+    with pytest.raises(BmaError, match="function"):
+        records.write({"factory": round_trip}, path)
+    assert records.read(path) == {"kept": 1}
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_xarray_opens_the_file_and_its_summary(path):
+    summary = pd.DataFrame({"probability": [0.25, 0.75], "method": "exact"}, index=["a/b", "é"])
+    with xr.open_datatree(records.write({"x": np.ones(2)}, path, summary)) as tree:
+        assert tree["summary"]["probability"].sel(name="é") == 0.75
+
+
+def test_damage_anywhere_is_refused_or_harmless(path):
+    record = {"numbers": [0.5] * 50, "bytes": bytes(range(256))}
+    whole = records.write(record, path).read_bytes()
+    refused = 0
+    for at in range(0, len(whole), 23):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 0xFF]) + whole[at + 1 :])
+        try:
+            assert records.read(path) == record
+        except BmaError:
+            refused += 1
+    assert refused > 20
+
+
+@pytest.mark.parametrize("share", [0, 0.5, 0.99])
+def test_a_cut_file_is_called_damaged(share, path):
+    whole = records.write({"x": np.ones(9)}, path).read_bytes()
+    path.write_bytes(whole[: int(share * len(whole))])
+    with pytest.raises(BmaError, match="damaged"):
+        records.read(path)
+
+
+def test_newer_foreign_and_missing_files_are_told_apart(path):
+    with pytest.raises(BmaError, match="no file"):
+        records.read(path)
+    with h5py.File(records.write({}, path), "r+") as file:
+        file.attrs["bma_pp_format"] = records.FORMAT + 1
+    with pytest.raises(BmaError, match="Upgrade"):
+        records.read(path)
+    xr.Dataset({"x": 1}).to_netcdf(path, engine="h5netcdf")
+    with pytest.raises(BmaError, match="not saved by bma_pp"):
+        records.read(path)
