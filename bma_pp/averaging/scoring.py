@@ -1,11 +1,76 @@
 """Scoring predictions against responses that they did not see."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
 from bma_pp.averaging.prediction import Prediction
+from bma_pp.display import Display, Displayed
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Scores(Displayed):
+    """How well each way of weighting the models predicted rows that it had not seen.
+
+    Attributes
+    ----------
+    rows
+        For each way, the ``log_score``, ``crps``, ``squared_error`` and ``covered`` of each row.
+    scheme
+        How the rows were held out.
+    ci_prob
+        The probability of the intervals whose coverage is counted.
+    weights
+        The weights that were used, with a column for each model.
+
+    References
+    ----------
+    Gneiting and Raftery (2007), "Strictly proper scoring rules, prediction, and estimation".
+
+    Examples
+    --------
+    >>> import bma_pp as bma
+    >>> scores = bma.regress("foodexp ~ income", bma.datasets.load("engel")).cross_validate(3)
+    >>> list(scores.summary())[:4]
+    ['log_score', 'log_score_se', 'log_score_diff', 'log_score_diff_se']
+    """
+
+    rows: Mapping[str, pd.DataFrame]
+    scheme: str
+    ci_prob: float
+    weights: pd.DataFrame | None = None
+    notes: Sequence[str] = ()
+
+    def summary(self) -> pd.DataFrame:
+        """Return the mean log score, CRPS, RMSE and coverage, each with its standard error.
+
+        ``log_score_diff`` is the paired difference from the first row of the table.
+        """
+        return score_table(self.rows)
+
+    def to_record(self) -> dict[str, Any]:
+        """Return the scores as plain data."""
+        return vars(self) | {"rows": dict(self.rows)}
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> Self:
+        """Rebuild what `to_record` described."""
+        return cls(**record)
+
+    def _display(self) -> Display:
+        return Display(
+            "Predictive scores",
+            facts={
+                "Held out": self.scheme,
+                "Rows": len(next(iter(self.rows.values()))),
+                "Interval": f"{100 * self.ci_prob:g}%",
+            },
+            table=self.summary().drop(columns=["log_score_se", "crps_se", "rmse_se"]),
+            notes=["A higher log score is better, and so are a lower CRPS and RMSE.", *self.notes],
+        )
 
 
 def score_rows(prediction: Prediction, ci_prob: float, ci_kind: str = "eti") -> pd.DataFrame:
