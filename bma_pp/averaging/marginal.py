@@ -100,6 +100,27 @@ class Empirical:
         return found
 
 
+class Spiked:
+    """Another marginal with probability ``share``, by cell, and otherwise exactly zero."""
+
+    def __init__(self, slab: Marginal, share: Array) -> None:
+        self._slab, self._share = slab, share
+
+    def cdf(self, x: Array, at: Array) -> Array:
+        share = self._share[at]
+        return share * self._slab.cdf(x, at) + (1 - share) * (x >= 0)
+
+    def quantile(self, level: Array, at: Array) -> Array:
+        share = self._share[at]
+        negative = share * self._slab.cdf(np.zeros(len(at)), at)
+        below, above = level < negative, level > negative + 1 - share
+        off = np.flatnonzero(below | above)
+        within = np.where(below, level, level - (1 - share))[off] / share[off]
+        result = np.zeros(len(at))
+        result[off] = self._slab.quantile(np.minimum(within, 1), at[off])
+        return result
+
+
 class Mixed:
     """A weighted mixture of other marginals."""
 

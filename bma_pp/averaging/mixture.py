@@ -81,11 +81,9 @@ class Mixture:
 
     def interval(self, probability: float, kind: str = "eti") -> Array:
         """Return the equal-tailed or the shortest (``"hdi"``) interval, shaped ``(2, size)``."""
-        if kind == "eti":
-            return self.quantile([(1 - probability) / 2, (1 + probability) / 2])
         result = np.empty((2, self.size))
         for cells, marginal, at in self._marginals():
-            result[:, cells] = _shortest_interval(marginal, at, probability)
+            result[:, cells] = interval(marginal, at, probability, kind)
         return result
 
     def cdf(self, values: Array) -> Array:
@@ -138,11 +136,14 @@ class Mixture:
             yield cells, mixed, np.arange(cells.stop - cells.start)
 
 
-def _shortest_interval(marginal: Marginal, at: Array, probability: float) -> Array:
-    """Search over the mass left below the interval, on grids that close in on the best."""
+def interval(marginal: Marginal, at: Array, probability: float, kind: str) -> Array:
+    """Return the ends of the equal-tailed or the shortest interval of each cell in ``at``."""
     spare = 1 - probability
     centre = np.full(len(at), spare / 2)
     best = np.array([marginal.quantile(centre, at), marginal.quantile(centre + probability, at)])
+    if kind == "eti":
+        return best
+    # Search over the mass left below the interval, on grids that close in on the best.
     for spacing in spare / 8 / 4.0 ** np.arange(4):
         for offset, start in [(offset, centre) for offset in (-4, -3, -2, -1, 1, 2, 3, 4)]:
             below = np.clip(start + offset * spacing, 1e-6 * spare, (1 - 1e-6) * spare)

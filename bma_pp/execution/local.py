@@ -1,22 +1,26 @@
 """Sharing tasks between this process and workers on the same machine.
 
-This process starts on the tasks at once, and a worker takes its first only when it has finished
-importing. A small job is therefore over before it has waited for anything.
+This process starts on the tasks at once. A worker is started only when the pace so far shows
+that work will be left for it, and takes its first task only when it has finished importing. A
+small job therefore starts no process, and no job waits for one.
 """
 
 import importlib
+import math
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from bma_pp.execution.parcel import TaskError, pack, perform, unpack
+from bma_pp.execution.parcel import TaskError, UnreadableError, pack, perform, unpack
 from bma_pp.execution.worker import Worker
 
-# A job that is over by now starts no process.
-_GRACE_SECONDS = 0.25
+# About how long a worker takes to import its libraries.
+_STARTING_SECONDS = 1.5
+_POLL_SECONDS = 0.05
 
 
 class Crew[Key: Hashable]:
@@ -35,14 +39,15 @@ class Crew[Key: Hashable]:
         self._failure: BaseException | None = None
         self._changed = threading.Condition()
         self._over = threading.Event()
+        self._began = time.monotonic()
 
     def run(self, workers: int, *, here: bool = True) -> None:
         """Do every task, with ``workers`` other processes and, if ``here``, this one."""
         crew = [Worker() for _ in range(workers)]
         with ThreadPoolExecutor(max(workers, 1)) as threads:
             try:
-                for worker in crew:
-                    threads.submit(self._feed, worker, here)
+                for ahead, worker in enumerate(crew, 1):
+                    threads.submit(self._feed, worker, ahead, here)
                 while (key := self._next_here(here)) is not None:
                     try:
                         result = self._function(*self._tasks[key[0]])
@@ -65,10 +70,17 @@ class Crew[Key: Hashable]:
                 self._changed.wait()
             raise self._failure
 
-    def _feed(self, worker: Worker, here: bool) -> None:
+    def _seconds_waiting(self) -> float:
+        """How long the tasks that nobody has begun would take, at the pace so far."""
+        done = len(self._tasks) - self._unfinished
+        return (time.monotonic() - self._began) / (done + 1) * len(self._waiting)
+
+    def _feed(self, worker: Worker, ahead: int, here: bool) -> None:
+        """Keep a worker busy, once the `ahead` processes before it have more than enough."""
         if here:
-            if self._over.wait(_GRACE_SECONDS) or not self._waiting:
-                return
+            while self._seconds_waiting() < _STARTING_SECONDS * math.sqrt(ahead):
+                if self._over.wait(_POLL_SECONDS) or not self._waiting:
+                    return
             try:
                 worker.call(_warm_up, getattr(self._function, "__module__", None))
             except Exception:
@@ -91,16 +103,23 @@ class Crew[Key: Hashable]:
         try:
             parcel = pack(self._function, self._tasks[key])
         except Exception:
-            # The user asked for no worker, so a task that cannot reach one is no error.
-            with self._changed:
-                self._unsendable.append(key)
-                self._changed.notify_all()
-            return
+            return self._keep_here(key)
         try:
             reply = worker.call(perform, parcel)
         except Exception as error:
             raise TaskError(key, error) from error
-        self._record(key, unpack(key, reply))
+        try:
+            return self._record(key, unpack(key, reply))
+        except TaskError as error:
+            if isinstance(error.__cause__, UnreadableError):
+                return self._keep_here(key)
+            raise
+
+    def _keep_here(self, key: Key) -> None:
+        """The user asked for no worker, so a task that cannot reach one is no error."""
+        with self._changed:
+            self._unsendable.append(key)
+            self._changed.notify_all()
 
     def _record(self, key: Key, result: Any) -> None:
         with self._changed:

@@ -29,6 +29,10 @@ class TaskError(BmaError):
         return f"{self.key!r} failed. {self.reason}"
 
 
+class UnreadableError(BmaError):
+    """A worker could not read its task, most often for want of a module."""
+
+
 @dataclass(frozen=True)
 class _Failure:
     error: Exception
@@ -42,7 +46,7 @@ def pack(function: Callable[..., Any], arguments: tuple[Any, ...]) -> bytes:
 def perform(parcel: bytes) -> bytes:
     """Run a packed call. Its exception is returned, to tell it from a failure of the worker."""
     try:
-        function, arguments = cloudpickle.loads(parcel)
+        function, arguments = _read(parcel)
         with threadpool_limits(1, user_api="blas"):
             return cloudpickle.dumps(function(*arguments))
     except Exception as error:
@@ -53,6 +57,16 @@ def perform(parcel: bytes) -> bytes:
             portable = RuntimeError(f"{type(error).__name__}: {error}")
         portable.add_note(f"In the worker:\n{trace}")
         return cloudpickle.dumps(_Failure(portable))
+
+
+def _read(parcel: bytes) -> Any:
+    try:
+        return cloudpickle.loads(parcel)
+    except Exception as error:
+        raise UnreadableError(
+            f"The worker could not read it ({type(error).__name__}: {error}). Install your own "
+            "modules on the workers, or call cloudpickle.register_pickle_by_value(module) first."
+        ) from error
 
 
 def unpack(key: Hashable, reply: bytes) -> Any:

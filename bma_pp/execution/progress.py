@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from rich.console import Console
 from rich.progress import (
@@ -32,6 +33,14 @@ class Bar:
     def stage(self, words: str) -> None:
         """Say what is being done now."""
         self._progress.update(self._task, stage=words)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A task that carries the bar to another process gets one that is never shown."""
+        return _hidden_bar, ()
+
+
+def _hidden_bar() -> Bar:
+    return Bar(Progress(disable=True), "", None)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from bma_pp.errors import BmaError
 from bma_pp.execution.local import Crew
 from bma_pp.execution.parcel import TaskError, pack, perform, unpack
 
-__all__ = ["TaskError", "check_resources", "run_tasks"]
+__all__ = ["TaskError", "available_cores", "check_resources", "run_tasks"]
 
 # How much packed input may wait in an executor's queue.
 _QUEUED_BYTES = 2**29
@@ -48,6 +48,8 @@ def run_tasks[Key: Hashable, Result](
     """
     check_resources(executor, cores)
     results: dict[Key, Result] = {}
+    if not tasks:
+        return results
 
     def finish(key: Key, result: Result) -> None:
         results[key] = result
@@ -56,7 +58,7 @@ def run_tasks[Key: Hashable, Result](
 
     with threadpool_limits(1, user_api="blas"):
         if executor is None:
-            Crew(function, tasks, finish).run(_processes(cores, len(tasks)) - 1)
+            Crew(function, tasks, finish).run(min(available_cores(cores), len(tasks)) - 1)
         else:
             try:
                 _run_on(_as_executor(executor), function, tasks, finish)
@@ -78,11 +80,12 @@ def check_resources(executor: Any, cores: int | None) -> None:
         raise BmaError(f"cores is {cores!r}. Give a whole number of at least 1, or None for all.")
 
 
-def _processes(cores: int | None, tasks: int) -> int:
-    if cores is None:
-        # Inside a worker, the cores have been shared out already.
-        cores = cpu_count() if multiprocessing.parent_process() is None else 1
-    return max(1, min(cores, tasks))
+def available_cores(cores: int | None) -> int:
+    """Return how many processes `cores` stands for."""
+    if cores is not None:
+        return cores
+    # Inside a worker, the cores have been shared out already.
+    return cpu_count() if multiprocessing.parent_process() is None else 1
 
 
 def _as_executor(executor: Any) -> Executor:

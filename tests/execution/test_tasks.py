@@ -1,8 +1,10 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
+import types
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
@@ -13,6 +15,7 @@ from bma_pp import BmaError
 from bma_pp.execution import progress
 from bma_pp.execution.seeds import derive_seed, generator, resolve_seed
 from bma_pp.execution.tasks import TaskError, run_tasks
+from bma_pp.execution.worker import Worker
 
 SPAWN = multiprocessing.get_context("spawn")
 
@@ -122,6 +125,24 @@ def test_a_task_that_cannot_be_pickled_stays_here_unless_an_executor_was_asked_f
     assert results[1][1] == os.getpid() != results[2][1]
     with ThreadPoolExecutor(1) as pool, pytest.raises(TaskError, match="cannot be sent"):
         run_tasks(task, {1: (threading.Lock(),)}, executor=pool)
+
+
+def test_a_task_from_a_module_that_workers_lack_stays_here(tmp_path, monkeypatch):
+    module = types.ModuleType("only_here")
+    exec("def marker(): pass", vars(module))
+    monkeypatch.setitem(sys.modules, "only_here", module)
+    tasks = {0: (0,), 1: (module.marker,), 2: (2,)}
+    results = run_tasks(shared_with_a_worker(tmp_path), tasks, cores=2)
+    assert results[1][1] == os.getpid() != results[2][1]
+    with ProcessPoolExecutor(1, SPAWN) as pool, pytest.raises(TaskError, match="only_here"):
+        run_tasks(repr, {1: (module.marker,)}, executor=pool)
+
+
+def test_a_small_job_starts_no_process(monkeypatch):
+    calls = []
+    monkeypatch.setattr(Worker, "call", lambda *arguments: calls.append(arguments))
+    run_tasks(time.sleep, dict.fromkeys(range(6), (0.05,)), cores=4)
+    assert not calls
 
 
 def test_the_bar_shows_names_as_text_in_a_terminal_and_nothing_when_piped(capsys, monkeypatch):
