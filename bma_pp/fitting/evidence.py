@@ -1,0 +1,269 @@
+"""One model's evidence, with its posterior, scores and predictions."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+from math import prod
+from typing import Any, Self
+
+import numpy as np
+import xarray as xr
+
+from bma_pp.arrays import Array, Draws
+from bma_pp.averaging.mixture import Mixture
+from bma_pp.averaging.options import draw_count
+from bma_pp.averaging.prediction import Prediction
+from bma_pp.averaging.trees import SAMPLE_DIMS
+from bma_pp.display import Display, Displayed
+from bma_pp.errors import BmaError
+from bma_pp.estimators import bic
+from bma_pp.estimators.estimate import Settings
+from bma_pp.execution.progress import progress_bar
+from bma_pp.execution.seeds import generator, resolve_seed
+from bma_pp.fitting.fit import Fit, fit_model
+from bma_pp.fitting.forecast import Forecast, forecast, replicate
+from bma_pp.fitting.loo import log_likelihood
+from bma_pp.fitting.naming import naming
+from bma_pp.fitting.observed import Labels
+from bma_pp.fitting.options import FitOptions
+from bma_pp.fitting.posterior import Posterior
+from bma_pp.fitting.prepared import Prepared, prepare
+from bma_pp.graph.fingerprint import fingerprint
+
+# A tree holds three arrays of draws by cells; by default each has at most this many numbers.
+_TREE_NUMBERS = 2**25
+
+
+class Evidence(Displayed):
+    """The marginal likelihood of one model, and what else fitting it gave.
+
+    Attributes
+    ----------
+    log_evidence : float
+        The natural log of the marginal likelihood, on the original scale of the response.
+    error : float
+        One standard error in nats: zero when exact, and NaN for an approximation.
+    method, reason : str
+        The estimator, and why it was used.
+    fit, occam : float
+        The posterior mean of the log likelihood, and the Occam penalty that leaves the log
+        evidence: the Kullback-Leibler divergence of the posterior from the prior.
+    loo : Loo or None
+        Leave-one-out scores. If there are none, `loo_refusal` says why.
+    improper, fraction
+        The convention under which improper priors were admitted, and the fraction it spent.
+    diagnostics : dict
+        The estimator's account of its run.
+    notes : tuple of str
+        What a reader must know about these numbers.
+    """
+
+    def __init__(self, fit: Fit, source: Callable[[], Prepared] | None = None) -> None:
+        self.record, self._source = fit, source
+        self._fingerprint: str | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name in Fit.__dataclass_fields__ or name == "occam":
+            return getattr(self.record, name)
+        raise AttributeError(f"'Evidence' object has no attribute {name!r}")
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *Fit.__dataclass_fields__, "occam"]
+
+    @cached_property
+    def prepared(self) -> Prepared:
+        """The model, built on its data."""
+        if self._source is None:
+            raise BmaError(
+                f"Model {self.name!r}: this needs the model, which a saved file does not hold. "
+                "Pass it to bma.load(path, models=..., data=...)."
+            )
+        return self._source()
+
+    @cached_property
+    def posterior(self) -> Posterior:
+        """The source of this model's draws."""
+        return Posterior.of(self.prepared, self.draws, self.options.draws)
+
+    @cached_property
+    def bic(self) -> float:
+        """Schwarz's criterion at the maximum of the likelihood, on the original scale."""
+        if self.method == "bic" and self.fraction is None:
+            return -2 * self.log_evidence
+        with naming(self.name):
+            start = self.posterior.leading(100, generator(self.seed, "bic"))
+            value = bic.criterion(self.prepared.spec, Settings(self.seed), start)[0]
+        return value - 2 * self.prepared.log_jacobian
+
+    @property
+    def variables(self) -> dict[str, Labels]:
+        """The shape, dims and coords of each free variable and Deterministic."""
+        return self.posterior.variables
+
+    def draw(
+        self, count: int, rng: np.random.Generator, names: Iterable[str] | None = None
+    ) -> Draws:
+        """Return posterior draws of free variables and Deterministics, ``(count, *shape)``."""
+        with naming(self.name):
+            return self.posterior.present(self.posterior.draw(count, rng), count, rng, names)
+
+    def sample(self, count: int, rng: np.random.Generator) -> dict[str, Draws]:
+        """Return ArviZ's groups of draws as arrays, all from the same posterior draws."""
+        with naming(self.name):
+            draws = self.posterior.draw(count, rng)
+            return {
+                "posterior": self.posterior.present(draws, count, rng),
+                "log_likelihood": log_likelihood(self.prepared, draws, count),
+                "posterior_predictive": replicate(self.prepared, draws, count, rng),
+            }
+
+    def forecast(self, new_data: Any = None, expected: bool = False) -> dict[str, Forecast]:
+        """Return the predictive distribution of each observed variable."""
+        with naming(self.name):
+            return forecast(self.posterior, new_data, expected, self.seed)
+
+    def predict(self, new_data: Any = None, *, expected: bool = False) -> Prediction:
+        """Predict from this model alone.
+
+        Parameters
+        ----------
+        new_data
+            Rows like those of the training data, with or without the response. For a built
+            model, new values of its ``pm.Data`` by name. By default, the training rows.
+        expected
+            Describe the expected value of the response, rather than a new observation.
+        """
+        parts = self.forecast(new_data, expected).values()
+        return Prediction(
+            [part.outcome(Mixture([part.predictive], np.ones(1))) for part in parts],
+            models=[self.name],
+            seed=self.seed,
+            new_rows=new_data is not None,
+            expected=expected,
+            kind="one model",
+            notes=list(dict.fromkeys(note for part in parts for note in part.notes)),
+        )
+
+    def to_datatree(self, draws: int | None = None) -> xr.DataTree:
+        """Return one chain of equally weighted draws for ArviZ, with the model's dims and coords.
+
+        The groups are ``posterior``, ``log_likelihood``, ``posterior_predictive`` and
+        ``observed_data``, on the original scale of the response. By default it holds all the
+        draws, or fewer where the rows are many.
+        """
+        cells = sum(prod(x.shape) for x in (*self.observed.values(), *self.variables.values()))
+        default = min(self.posterior.size, max(100, _TREE_NUMBERS // cells))
+        count = draw_count(default if draws is None else draws, cells)
+        groups = {
+            group: {name: self._label(group, name, x[None]) for name, x in arrays.items()}
+            for group, arrays in self.sample(count, generator(self.seed, "tree")).items()
+        }
+        known = {name: x for name, x in self.observed.items() if x.values is not None}
+        groups["observed_data"] = {name: x.array(x.values) for name, x in known.items()}
+        tree = xr.DataTree.from_dict({name: xr.Dataset(x) for name, x in groups.items() if x})
+        facts = {name: getattr(self, name) for name in ("log_evidence", "error", "method", "seed")}
+        tree.attrs.update(facts, inference_library="bma_pp", notes="\n".join(self.notes))
+        return tree
+
+    def to_record(self) -> dict[str, Any]:
+        """Return what `bma_pp.save` stores."""
+        digest = self._fingerprint if self._source is None else _digest(self.prepared)
+        return {"fit": self.record.to_record(), "fingerprint": digest}
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> Self:
+        """Return the result that `to_record` was called on, without its model."""
+        result = cls(Fit.from_record(record["fit"]))
+        result._fingerprint = record["fingerprint"]
+        return result
+
+    def attach(self, model: Any, data: Any = None) -> Self:
+        """Return this result with its model again, which must be the one that was fitted."""
+        prepared = prepare(model, data, self.name, self.method)
+        if _digest(prepared) != self.to_record()["fingerprint"]:
+            raise BmaError(
+                f"Model {self.name!r}: this is not the model and data that were fitted. Give the "
+                "same ones, or fit again."
+            )
+        return type(self)(self.record, lambda: prepared)
+
+    def _label(self, group: str, name: str, values: Array) -> xr.DataArray:
+        labels = self.variables[name] if group == "posterior" else self.observed[name]
+        return labels.first(values.ndim - 2).array(values, SAMPLE_DIMS)
+
+    def _display(self) -> Display:
+        facts: dict[str, object] = {"Log evidence": self.log_evidence, "Error": self.error}
+        facts |= {"Method": f"{self.method}. {self.reason}", "Fit": self.fit}
+        facts["Occam penalty"] = self.occam
+        if self.loo is not None:
+            facts["elpd_loo"] = self.loo.elpd
+        if self.loo is not None and self.loo.method != "exact":
+            facts["Pareto k"] = self.loo.max_k
+        return Display(f"Evidence for {self.name}", facts, notes=self.notes)
+
+
+def _digest(prepared: Prepared) -> str:
+    return fingerprint(prepared.spec, [item.values for item in prepared.observed.values()])
+
+
+def evidence(
+    model: Any,
+    data: Any = None,
+    *,
+    method: str = "auto",
+    seed: int | np.random.Generator | None = None,
+    tolerance: float = FitOptions.tolerance,
+    budget: int = FitOptions.budget,
+    draws: int = FitOptions.draws,
+    posterior: Any = None,
+    loo: bool = True,
+    refits: int | None = None,
+    progress: bool = True,
+) -> Evidence:
+    """Compute a model's marginal likelihood by the cheapest method that is right for it.
+
+    Parameters
+    ----------
+    model
+        A ``pm.Model``, a Bambi model, a factory that takes `data` and returns either, or a
+        `Candidate` that holds one of these.
+    method
+        ``"auto"`` tries ``"exact"``, then ``"quadrature"``, then ``"smc"``. ``"bridge"`` uses
+        the draws in `posterior`, and ``"importance"`` samples around the mode. ``"laplace"`` and
+        ``"bic"`` are approximations, and state no error.
+    seed
+        Fixes every number.
+    tolerance, budget
+        The standard error to reach, in nats, and the most density evaluations to spend on it.
+    draws
+        How many posterior draws to keep.
+    posterior
+        The DataTree from ``pm.sample``, nutpie or Bambi, for bridge sampling.
+    loo
+        Whether to compute leave-one-out scores.
+    refits
+        The most rows to refit where moment matching leaves Pareto k high. By default up to
+        three, if that repairs them all.
+
+    Raises
+    ------
+    BmaError
+        If the evidence is not defined, or cannot be estimated with an error to be believed.
+
+    References
+    ----------
+    Kass and Raftery (1995), Bayes factors.
+
+    Examples
+    --------
+    >>> import bma_pp as bma, pymc as pm
+    >>> with pm.Model() as model:
+    ...     _ = pm.Binomial("heads", 10, pm.Beta("p", 1, 1), observed=7)
+    >>> result = bma.evidence(model)
+    >>> result.method, round(result.log_evidence, 6)
+    ('exact', -2.397895)
+    """
+    options = FitOptions(method, tolerance, budget, draws, loo, refits, posterior=posterior)
+    seed = resolve_seed(seed)
+    prepared = prepare(model, data, method=method)
+    with progress_bar(prepared.name, show=progress) as bar:
+        return Evidence(fit_model(prepared, options, seed, bar.stage), lambda: prepared)

@@ -1,0 +1,216 @@
+"""Fitting one model, to a result that is plain data."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from bma_pp.arrays import Array, Draws
+from bma_pp.errors import BmaError
+from bma_pp.estimators import exact
+from bma_pp.estimators.choice import estimate
+from bma_pp.estimators.estimate import Estimate, Settings
+from bma_pp.execution.seeds import derive_seed, generator
+from bma_pp.fitting.loo import Loo, leave_one_out
+from bma_pp.fitting.naming import naming
+from bma_pp.fitting.observed import Observed
+from bma_pp.fitting.options import APPROXIMATIONS, FitOptions
+from bma_pp.fitting.posterior import Posterior
+from bma_pp.fitting.prepared import Prepared, common_fraction
+from bma_pp.fitting.repair import repair
+from bma_pp.fitting.supplied import read_draws
+from bma_pp.graph.spec import Spec
+
+_STEP = 1e-5
+_FIT_DRAWS = 2000
+
+_UNIT = (
+    "An improper prior is taken to have density 1 as written. That constant is arbitrary, so the "
+    "evidence and any probability hold only under this convention."
+)
+_APPROXIMATE = {
+    "laplace": "Laplace's method is an approximation, and its error is not known.",
+    "bic": "BIC is an approximation that ignores the priors, and its error is not known.",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """What fitting one model found. `bma_pp.Evidence` describes the fields."""
+
+    name: str
+    log_evidence: float
+    error: float
+    method: str
+    reason: str
+    seed: int
+    options: FitOptions
+    draws: Draws | None
+    diagnostics: Mapping[str, float | Array]
+    observed: dict[str, Observed]
+    loo: Loo | None
+    loo_refusal: str
+    fit: float
+    parameters: int
+    improper: str | None
+    fraction: float | None
+    tags: tuple[str, ...]
+    notes: tuple[str, ...]
+    seconds: float
+
+    @property
+    def occam(self) -> float:
+        return self.fit - self.log_evidence
+
+    def to_record(self) -> dict[str, Any]:
+        """The fit as nested dicts of numbers, text and arrays."""
+        return vars(self) | {
+            "options": vars(self.options).copy(),
+            "diagnostics": dict(self.diagnostics),
+            "observed": {name: vars(item).copy() for name, item in self.observed.items()},
+            "loo": None if self.loo is None else vars(self.loo).copy(),
+        }
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> "Fit":
+        """The fit that `to_record` was called on."""
+        parts: dict[str, Any] = {
+            "options": FitOptions(**record["options"]),
+            "observed": {name: Observed(**item) for name, item in record["observed"].items()},
+            "loo": None if record["loo"] is None else Loo(**record["loo"]),
+        }
+        return cls(**{**record, **parts})
+
+
+def fit_model(
+    prepared: Prepared,
+    options: FitOptions,
+    seed: int,
+    report: Callable[[str], None] = lambda stage: None,
+) -> Fit:
+    """Estimate a model's evidence, posterior and leave-one-out scores."""
+    started = time.perf_counter()
+    with naming(prepared.name):
+        fraction = options.fraction or common_fraction([prepared])
+        supplied = None if options.posterior is None else read_draws(options.posterior, prepared)
+        method = options.method if supplied is None else "bridge"
+        settings = Settings(
+            seed, options.tolerance, options.draws, options.budget, supplied, report
+        )
+        whole, found = estimate_with(prepared.spec, method, settings, fraction)
+        posterior = Posterior.of(prepared, whole.draws, options.draws)
+        loo, loo_refusal = _loo(posterior, whole, settings, options)
+        share = 1 - (fraction or 0)
+        fitted = share * (_mean_log_likelihood(posterior, seed) + prepared.log_jacobian)
+    improper = "fractional" if fraction else prepared.convention.improper
+    return Fit(
+        name=prepared.name,
+        log_evidence=float(found.log_evidence + share * prepared.log_jacobian),
+        error=float(found.error),
+        method=found.method,
+        reason=found.reason,
+        seed=seed,
+        options=replace(options, posterior=None),
+        draws=whole.draws,
+        diagnostics=whole.diagnostics,
+        observed=prepared.observed,
+        loo=loo,
+        loo_refusal=loo_refusal,
+        fit=fitted,
+        parameters=sum(latent.size for latent in prepared.spec.free.values()),
+        improper=improper,
+        fraction=fraction,
+        tags=prepared.tags,
+        notes=_notes(found, options, improper, fraction, loo),
+        seconds=time.perf_counter() - started,
+    )
+
+
+def estimate_with(
+    spec: Spec, method: str, settings: Settings, fraction: float | None
+) -> tuple[Estimate, Estimate]:
+    """The estimate from the whole likelihood, and the one to report.
+
+    With a fraction, the second is the evidence of the rest of the likelihood under the posterior
+    from that fraction of it, in which the priors' constants cancel.
+    """
+    if fraction is None:
+        whole = estimate(spec, method, settings)
+        return whole, whole
+    settings = replace(settings, tolerance=settings.tolerance / np.sqrt(2))
+    whole = estimate(spec, method, settings)
+    settings = replace(settings, seed=derive_seed(settings.seed, "fraction"), posterior=None)
+    try:
+        # A small fraction leaves a wide, skewed posterior that only the general methods suit.
+        part = estimate(_to_power(spec, fraction), "bic" if method == "bic" else "auto", settings)
+    except BmaError as error:
+        raise BmaError(
+            f"a fraction of {fraction:.3g} of the likelihood is too little to make its priors "
+            f"proper. Raise fraction= on the Candidate. ({error})"
+        ) from error
+    error_of_both = float(np.hypot(whole.error, part.error))
+    method = part.method if whole.method == "exact" else whole.method
+    difference = whole.log_evidence - part.log_evidence
+    return whole, replace(whole, log_evidence=difference, error=error_of_both, method=method)
+
+
+def _to_power(spec: Spec, power: float) -> Spec:
+    return spec.powered(dict.fromkeys(spec.observed, power))
+
+
+def _loo(
+    posterior: Posterior, whole: Estimate, settings: Settings, options: FitOptions
+) -> tuple[Loo | None, str]:
+    if not options.loo:
+        return None, "it was fitted with loo=False."
+    settings.report("leave-one-out")
+    try:
+        loo = leave_one_out(posterior, settings.seed)
+    except BmaError as refusal:
+        return None, str(refusal)
+    return repair(loo, posterior, whole, settings, options.refits), ""
+
+
+def _mean_log_likelihood(posterior: Posterior, seed: int) -> float:
+    spec = posterior.prepared.spec
+    if posterior.closed is not None:
+        # It is the slope of the log evidence in the power of the likelihood.
+        raised = exact.solve(_to_power(spec, 1 + _STEP))
+        if raised is not None:
+            return (raised.log_evidence - posterior.closed.log_evidence) / _STEP
+    count = min(
+        _FIT_DRAWS, posterior.affordable(spec, sum(prod(x.rows) for x in spec.observed.values()))
+    )
+    totals = spec.program([item.density.sum() for item in spec.observed.values()])
+    return float(np.sum(totals(posterior.leading(count, generator(seed, "fit"))), axis=0).mean())
+
+
+def _notes(
+    found: Estimate,
+    options: FitOptions,
+    improper: str | None,
+    fraction: float | None,
+    loo: Loo | None,
+) -> tuple[str, ...]:
+    notes = [_APPROXIMATE[found.method]] if found.method in APPROXIMATIONS else []
+    if improper == "unit" and found.method != "bic":
+        notes.append(_UNIT)
+    if fraction is not None:
+        notes.append(
+            f"Fractional Bayes factors: {fraction:.3g} of the likelihood is spent on making the "
+            "priors proper, and the evidence is that of the rest."
+        )
+    if found.error > 1.05 * options.tolerance:
+        notes.append(
+            f"The error of the evidence is above the tolerance of {options.tolerance:g} nats. "
+            "A larger budget= lowers it."
+        )
+    if loo is not None and loo.bad:
+        notes.append(
+            "Some leave-one-out scores are unreliable, because their Pareto k is high. "
+            "A larger refits= replaces them."
+        )
+    return tuple(notes)

@@ -1,0 +1,206 @@
+"""One model's predictive distribution of each response, exact where that is possible."""
+
+from dataclasses import dataclass
+from math import prod
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from bma_pp.arrays import Array, Draws
+from bma_pp.averaging.mixture import Mixture
+from bma_pp.averaging.outcome import Outcome
+from bma_pp.averaging.predictive import Analytic, Predictive
+from bma_pp.errors import BmaError
+from bma_pp.execution.seeds import derive_seed, generator
+from bma_pp.fitting.joining import NewRows
+from bma_pp.fitting.observed import Labels
+from bma_pp.fitting.posterior import Posterior
+from bma_pp.fitting.prepared import Prepared
+from bma_pp.fitting.scene import PROBES, Scene, new_scene, training_scene
+from bma_pp.fitting.simulated import Simulated, to_original_scale
+from bma_pp.fitting.transformed import Transformed
+from bma_pp.graph import correlated
+from bma_pp.graph.likelihood import Conditional, Likelihood
+from bma_pp.graph.probing import observed_parents, unobserved
+from bma_pp.graph.spec import Spec
+from bma_pp.transforms import Affine, Transform
+
+
+@dataclass(frozen=True, kw_only=True)
+class Forecast(Labels):
+    """One response's predictive distribution, over flat cells and on the original scale.
+
+    Attributes
+    ----------
+    observed
+        The response of these rows, flat and with NaN where missing; None if it is all missing.
+    """
+
+    name: str
+    predictive: Predictive
+    observed: Array | None
+    notes: tuple[str, ...]
+
+    def outcome(self, mixture: Mixture, name: str | None = None) -> Outcome:
+        """A mixture over the same cells, with these labels."""
+        return Outcome(
+            name or self.name, mixture, self.shape, self.dims, self.coords, self.observed
+        )
+
+
+def forecast(posterior: Posterior, new_data: Any, expected: bool, seed: int) -> dict[str, Forecast]:
+    """Predict each observed variable on the training rows, or on `new_data`."""
+    if all(item.values is None for item in posterior.prepared.observed.values()):
+        raise BmaError(
+            "its likelihood is a Potential, which cannot be predicted from. Write it as an "
+            "observed variable, for instance with pm.CustomDist."
+        )
+    if new_data is None:
+        scene = training_scene(posterior.prepared)
+    else:
+        rows = new_data if isinstance(new_data, NewRows) else NewRows(new_data)
+        probes = posterior.leading(PROBES, generator(seed, "probes"))
+        scene = new_scene(posterior.prepared, rows, probes)
+    forecasts = {}
+    for name, part in scene.parts.items():
+        response = _Response(posterior, scene, name, expected, derive_seed(seed, "predict"))
+        known = None if np.isnan(part.values).all() else np.ravel(part.values)
+        labels = part.labels
+        forecasts[name] = Forecast(
+            labels.shape,
+            labels.dims,
+            labels.coords,
+            name=name,
+            predictive=response.predictive(),
+            observed=known,
+            notes=scene.notes,
+        )
+    return forecasts
+
+
+def replicate(prepared: Prepared, draws: Draws, count: int, rng: np.random.Generator) -> Draws:
+    """A new observation of the training rows for each draw, on the original scale."""
+    result = {}
+    for name, item in prepared.observed.items():
+        if item.values is not None:
+            given = _predicted(prepared.spec, name, draws, count, rng)
+            values = given.simulate(slice(0, given.length), rng).reshape(count, *item.shape)
+            result[name] = to_original_scale(values, prepared.transforms.get(name))
+    return result
+
+
+def _predicted(
+    spec: Spec,
+    name: str,
+    draws: Draws,
+    count: int,
+    rng: np.random.Generator,
+    first: int = 0,
+    expected: bool = False,
+    joint: bool = True,
+) -> Conditional:
+    if not correlated.is_correlated(spec, name):
+        return Likelihood(spec, name, draws, count, first)
+    return correlated.predicted(spec, name, draws, count, first, rng, latent=expected, joint=joint)
+
+
+@dataclass(frozen=True)
+class _Response:
+    posterior: Posterior
+    scene: Scene
+    name: str
+    expected: bool
+    seed: int
+
+    def predictive(self) -> Predictive:
+        transform = self.posterior.prepared.transforms.get(self.name)
+        simulated = Simulated(
+            self._summarised,
+            self._fresh,
+            transform=transform,
+            expected=self.expected,
+            seed=self.seed,
+        )
+        # The expected response is not the inverse of the expected value on the model's scale.
+        curved = transform is not None and not isinstance(transform, Affine)
+        frozen = None if curved and self.expected else self._closed_form()
+        if frozen is None:
+            return simulated
+        plain = Simulated(
+            self._summarised, self._fresh, transform=None, expected=self.expected, seed=self.seed
+        )
+        exact = Analytic(frozen, self.scene.parts[self.name].labels.shape, plain.draw)
+        if transform is None:
+            return exact
+        return self._on_original_scale(exact, frozen.dist.name, transform, simulated)
+
+    def _closed_form(self) -> Any:
+        closed, spec = self.posterior.closed, self.scene.spec
+        if closed is None or self.scene.growth.grown or self._unknown_parents():
+            return None
+        if correlated.is_correlated(spec, self.name):
+            return None
+        frozen = closed.predictive(spec, self.name, self.expected)
+        first, shape = self.scene.parts[self.name].first, np.shape(spec.observed[self.name].values)
+        if frozen is None or not first:
+            return frozen
+
+        def new_rows(values: Array) -> Array:
+            whole = np.reshape(values, shape) if np.size(values) == prod(shape) else values
+            return np.broadcast_to(whole, shape)[first:].copy()
+
+        kwds = {key: new_rows(values) for key, values in frozen.kwds.items()}
+        return SimpleNamespace(dist=frozen.dist, args=tuple(map(new_rows, frozen.args)), kwds=kwds)
+
+    def _on_original_scale(
+        self, exact: Analytic, family: str, transform: Transform, simulated: Simulated
+    ) -> Predictive:
+        def moments() -> tuple[Array, Array]:
+            mean, variance = exact.moments()
+            if isinstance(transform, Affine):
+                return transform.inverse(mean), transform.scale**2 * variance
+            if family == "norm":
+                return transform.normal_moments(mean, np.sqrt(variance))
+            return simulated.moments()
+
+        seen = np.ravel(self.posterior.prepared.spec.known[self._item.rv])[:1]
+        low, high = (transform.inverse(seen + step * (1 + abs(seen)))[0] for step in (-1e-6, 1e-6))
+        return Transformed(exact, transform, bool(low < high), moments)
+
+    @property
+    def _item(self) -> Any:
+        return self.posterior.prepared.spec.observed[self.name]
+
+    def _summarised(self) -> Conditional:
+        cells = prod(self.scene.parts[self.name].labels.shape)
+        count = self.posterior.affordable(self.scene.spec, cells)
+        rng = generator(self.seed, "summaries")
+        return self._given(self.posterior.leading(count, rng), count, rng, joint=False)
+
+    def _fresh(self, count: int, rng: np.random.Generator) -> Conditional:
+        return self._given(self.posterior.draw(count, rng), count, rng, joint=True)
+
+    def _given(
+        self, draws: Draws, count: int, rng: np.random.Generator, joint: bool
+    ) -> Conditional:
+        spec, first = self.scene.spec, self.scene.parts[self.name].first
+        draws = self.scene.growth.extend(draws, count, rng)
+        for parent in self._unknown_parents():
+            spec, draws = self._simulate_parent(parent, spec, draws, count, rng)
+        return _predicted(spec, self.name, draws, count, rng, first, self.expected, joint)
+
+    def _unknown_parents(self) -> list[str]:
+        """The responses that this one depends on, and that the rows do not hold."""
+        parts = self.scene.parts
+        parents = observed_parents(self.scene.spec, self.name)
+        return [name for name in parents if name in parts and np.isnan(parts[name].values).any()]
+
+    def _simulate_parent(
+        self, name: str, spec: Spec, draws: Draws, count: int, rng: np.random.Generator
+    ) -> tuple[Spec, Draws]:
+        part, given = self.scene.parts[name], Likelihood(spec, name, draws, count)
+        seen = np.asarray(spec.observed[name].values)
+        values = given.simulate(slice(0, given.length), rng).reshape(count, *seen.shape)
+        unknown = np.concatenate([np.zeros(seen[: part.first].shape, bool), np.isnan(part.values)])
+        return unobserved(spec, name), draws | {name: np.where(unknown, values, seen)}

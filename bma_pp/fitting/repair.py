@@ -1,0 +1,150 @@
+"""Repairing the leave-one-out scores of rows whose Pareto k is too high, worst first."""
+
+from dataclasses import dataclass, replace
+from math import prod
+
+import numpy as np
+from scipy.special import logsumexp
+
+from bma_pp.arrays import Array, Draws
+from bma_pp.errors import BmaError
+from bma_pp.estimators.choice import estimate
+from bma_pp.estimators.estimate import Estimate, Settings
+from bma_pp.execution.seeds import derive_seed, generator
+from bma_pp.fitting.loo import Loo
+from bma_pp.fitting.matching import match_moments
+from bma_pp.fitting.posterior import Posterior
+from bma_pp.fitting.simulated import cell_means
+from bma_pp.graph.likelihood import Likelihood
+from bma_pp.graph.target import Target
+
+MOST_MATCHED = 30
+"""The most rows that are moment matched. Fewer are when rows times draws is large."""
+DEFAULT_REFITS = 3
+
+_MATCHING_WORK, _MATCHING_DRAWS = 2e7, 2000
+_REFIT_TOLERANCE = 0.05
+
+
+@dataclass(frozen=True)
+class _Row:
+    name: str
+    term: int
+
+
+def repair(
+    loo: Loo, posterior: Posterior, whole: Estimate, settings: Settings, refits: int | None
+) -> Loo:
+    """Moment match the bad rows, then refit up to `refits` of those left.
+
+    With None, up to `DEFAULT_REFITS` are refitted if that leaves no bad row.
+    `whole` is the estimate from all the rows, on the model's scale.
+    """
+    if not loo.bad:
+        return loo
+    work = _Repair(loo, posterior, whole, settings)
+    matched = sum(map(work.match, work.bad_rows()[: work.matches]))
+    left = work.bad_rows()
+    if refits is None:
+        refits = DEFAULT_REFITS if len(left) <= DEFAULT_REFITS else 0
+    refitted = sum(map(work.refit, left[:refits])) if np.isfinite(whole.error) else 0
+    p_loo = loo.p_loo + loo.elpd - work.loo.elpd
+    return replace(work.loo, matched=matched, refitted=refitted, p_loo=p_loo)
+
+
+class _Repair:
+    def __init__(self, loo: Loo, posterior: Posterior, whole: Estimate, settings: Settings) -> None:
+        pointwise, means, ks = (
+            {name: np.array(values) for name, values in part.items()}
+            for part in (loo.pointwise, loo.means, loo.pareto_k)
+        )
+        self.loo = replace(loo, pointwise=pointwise, means=means, pareto_k=ks)
+        self._prepared, self._spec = posterior.prepared, posterior.prepared.spec
+        self._whole, self._settings = whole, settings
+        self._count = min(posterior.size, _MATCHING_DRAWS)
+        self._target = Target(self._spec.relevant())
+        self._draws = posterior.leading(self._count, generator(settings.seed, "matching"))
+        self._points = self._target.unconstrain(self._draws)
+        self._moving = ~self._target.discrete & (self._points.std(axis=0) > 0)
+        self._log_posterior = self._log_joint(self._points)
+        cost = self._count * (len(loo.flat) + self._target.size)
+        usable = self._moving.any() and np.isfinite(self._log_posterior).all()
+        self.matches = int(min(MOST_MATCHED, 1 + _MATCHING_WORK // cost)) if usable else 0
+
+    def bad_rows(self) -> list[_Row]:
+        """The rows above the threshold that have a likelihood term of their own, worst first."""
+        found = [
+            (k.flat[term], _Row(name, int(term)))
+            for name, k in self.loo.pareto_k.items()
+            for term in np.flatnonzero(k > self.loo.good_k)
+            if k.shape == self._spec.observed[name].rows
+        ]
+        return [row for _, row in sorted(found, key=lambda pair: -pair[0])]
+
+    def match(self, row: _Row) -> bool:
+        def draws_at(moving: Array, order: slice = slice(None)) -> tuple[Array, Draws]:
+            points = self._points[order].copy()
+            points[:, self._moving] = moving
+            return points, self._target.constrain(points)
+
+        def evaluate(moving: Array, order: slice) -> tuple[Array, Array]:
+            points, draws = draws_at(moving, order)
+            return self._log_joint(points), self._density(row, draws, len(points))
+
+        start = self._density(row, self._draws, self._count)
+        moved, density, log_weights, k = match_moments(
+            self._points[:, self._moving], self._log_posterior, start, evaluate, self.loo.good_k
+        )
+        if not k < self.loo.pareto_k[row.name].flat[row.term]:
+            return False
+        score = logsumexp(np.where(np.isfinite(log_weights), log_weights + density, -np.inf))
+        self._set(row, score, k, draws_at(moved)[1], np.exp(log_weights))
+        return k <= self.loo.good_k
+
+    def refit(self, row: _Row) -> bool:
+        """Fit without the row. Its density is the ratio of the evidences, however far out it is."""
+        power = np.ones(self._spec.observed[row.name].rows)
+        power.flat[row.term] = 0
+        seed = derive_seed(self._settings.seed, "refit", row.name, row.term)
+        tolerance = max(self._settings.tolerance, _REFIT_TOLERANCE)
+        settings = replace(self._settings, seed=seed, tolerance=tolerance, posterior=None)
+        try:
+            without = estimate(self._spec.powered({row.name: power}), "auto", settings)
+        except BmaError:
+            # The row keeps its high k, which every output reports.
+            return False
+        score = self._whole.log_evidence - without.log_evidence
+        draws = without.draws or self._exact_draws(row, power)
+        count = max(map(len, draws.values()))
+        self._set(row, score, np.nan, draws, np.full(count, 1 / count))
+        return True
+
+    def _exact_draws(self, row: _Row, power: Array) -> Draws:
+        prepared = replace(self._prepared, spec=self._spec.powered({row.name: power}))
+        rng = generator(self._settings.seed, "refit")
+        return Posterior(prepared, None, self._count).draw(self._count, rng)
+
+    def _log_joint(self, points: Array) -> Array:
+        total = np.add(*self._target.evaluate(points))
+        return np.where(np.isnan(total), -np.inf, total)
+
+    def _locate(self, row: _Row, draws: Draws, count: int) -> tuple[Likelihood, slice, int]:
+        given = Likelihood(self._spec, row.name, draws, count)
+        place, term = divmod(row.term, given.terms)
+        return given, slice(place, place + 1), term
+
+    def _density(self, row: _Row, draws: Draws, count: int) -> Array:
+        given, rows, term = self._locate(row, draws, count)
+        return given.log_density(rows)[:, term]
+
+    def _set(self, row: _Row, score: float, k: float, draws: Draws, weights: Array) -> None:
+        name, shape = row.name, self.loo.pointwise[row.name].shape
+        jacobian = np.broadcast_to(self._prepared.jacobian(name, shape), shape)
+        self.loo.pointwise[name].flat[row.term] = score + jacobian.flat[row.term]
+        self.loo.pareto_k[name].flat[row.term] = k
+        if self._spec.observed[name].rv is not None:
+            given, rows, term = self._locate(row, draws, len(weights))
+            rng = generator(self._settings.seed, "means")
+            means = cell_means(given, rows, self._prepared.transforms.get(name), rng)
+            means = means.reshape(len(weights), given.terms, -1)[weights > 0, term]
+            self.loo.means[name].reshape(prod(shape), -1)[row.term] = weights[weights > 0] @ means

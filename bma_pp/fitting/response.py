@@ -1,0 +1,101 @@
+"""Tying what a model observes to the response in the user's data."""
+
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from bma_pp.arrays import Array
+from bma_pp.errors import BmaError
+from bma_pp.fitting import tables
+from bma_pp.fitting.candidate import NAMED_TRANSFORMS
+from bma_pp.graph.spec import Spec
+from bma_pp.transforms import Affine, Transform
+
+
+def resolve_transforms(declared: Any, spec: Spec, data: Any) -> dict[str, Transform]:
+    """The transform of each observed variable that has one."""
+    if declared is None:
+        return {}
+    names = [name for name, item in spec.observed.items() if item.values is not None]
+    if not isinstance(declared, Mapping):
+        if len(names) != 1:
+            raise BmaError(
+                f"transform= needs one observed variable, and the model has {names}. "
+                "Give a dict from their names to their transforms."
+            )
+        declared = {names[0]: declared}
+    transforms = {}
+    for given, transform in declared.items():
+        # PyMC renames a variable that has missing values.
+        name = given if given in names else f"{given}_observed"
+        if name not in names:
+            raise BmaError(f"transform= names {given!r}, but the observed variables are {names}.")
+        if spec.observed[name].discrete:
+            raise BmaError(
+                f"{name!r} is discrete, and a mass has no Jacobian. Remove transform=, and have "
+                "the model observe the counts as they are."
+            )
+        chosen = NAMED_TRANSFORMS[transform] if isinstance(transform, str) else transform
+        transforms[name] = chosen or _affine(name, spec.known[spec.observed[name].rv], data)
+    return transforms
+
+
+def original_values(name: str, values: Array, transform: Transform, data: Any) -> Array:
+    """The response that a transform maps to `values`."""
+    with np.errstate(all="ignore"):
+        response = np.asarray(transform.inverse(values), float)
+        back, slope = transform.forward(response), transform.log_derivative(response)
+    if not np.allclose(back, values, rtol=1e-6, atol=1e-9):
+        raise BmaError(
+            f"{transform!r} cannot have given the values of {name!r}: its inverse does not undo "
+            "it there. Declare the function that the model applies to the response."
+        )
+    if bad := np.count_nonzero(~np.isfinite(slope)):
+        raise BmaError(
+            f"the derivative of {transform!r} is zero or infinite at {bad} values of {name!r}, so "
+            "they have no density on the original scale. Shift the response away from there."
+        )
+    # The data's own digits, so that models of one response agree on it exactly.
+    return next((x for _, x in _columns(data, values) if _close(x, response)), response)
+
+
+def response_column(data: Any, name: str, values: Array) -> Hashable | None:
+    """The column of the data that holds a variable's values, if one does."""
+    keys = [key for key, column in _columns(data, values) if _close(column, values)]
+    return name if name in keys else next(iter(keys), None)
+
+
+def _close(first: Array, second: Array) -> bool:
+    return np.allclose(first, second, rtol=1e-6, atol=1e-12 * np.abs(second).max())
+
+
+def _columns(data: Any, values: Array) -> Iterator[tuple[Hashable, Array]]:
+    """Each numeric column, without its missing cells and the first rows that a lag would use."""
+    for key, entry in tables.entries_of(data).items() if tables.is_table(data) else ():
+        if values.ndim == 0 or (tables.length_of(entry) or 0) < len(values):
+            continue
+        column = tables.as_array(entry)
+        if column.dtype.kind in "biuf" and column.shape[1:] == values.shape[1:]:
+            column = column[np.isfinite(column)] if column.ndim == 1 else column
+            if len(column) >= len(values):
+                yield key, column[-len(values) :].astype(float)
+
+
+def _affine(name: str, values: Array, data: Any) -> Affine:
+    found = {}
+    for key, column in _columns(data, values):
+        if np.ptp(values) > 0 and np.ptp(column) > 0:
+            scale = np.cov(column.ravel(), values.ravel())[0, 1] / values.var(ddof=1)
+            affine = Affine(float(column.mean() - scale * values.mean()), float(scale or 1))
+            if np.allclose(affine.forward(column), values, rtol=0, atol=1e-5 * np.ptp(values)):
+                found[key] = affine
+    changed = {key: x for key, x in found.items() if not np.allclose([x.shift, x.scale], [0, 1])}
+    options = {name: changed[name]} if name in changed else changed or found
+    if len(options) != 1:
+        cause = f"the columns {list(options)} all fit" if options else "no column of the data fits"
+        raise BmaError(
+            f"transform='affine' looks for the column that {name!r} is a shifted and scaled copy "
+            f"of, but {cause}. Give transform=bma.transforms.Affine(shift, scale)."
+        )
+    return next(iter(options.values()))

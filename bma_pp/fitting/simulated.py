@@ -1,0 +1,190 @@
+"""A predictive distribution from posterior draws, in bounded memory.
+
+Moments and densities average each draw's own formula, so they carry no noise from simulating
+observations. Quantiles need such observations. Where the noise is additive it is stratified and
+shared by the rows, which makes intervals steadier and bands smooth.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import stats
+from scipy.special import logsumexp
+
+from bma_pp.arrays import Array
+from bma_pp.averaging.marginal import Empirical, Marginal
+from bma_pp.averaging.predictive import blocks
+from bma_pp.execution.seeds import generator
+from bma_pp.graph.likelihood import Conditional
+from bma_pp.transforms import Affine, Transform
+
+# Observations simulated in all, and at most for each draw, to find a mean that has no formula.
+_SIMULATED, _REPEATS = 4e7, (16, 400)
+
+
+def row_blocks(given: Conditional) -> Iterator[slice]:
+    """Runs of rows whose values for all draws fit in memory several times over."""
+    return blocks(given.length, 4 * given.count * max(given.cells, 1))
+
+
+def cell_moments(given: Conditional, rows: slice, transform: Transform | None) -> list[Array]:
+    """Each draw's mean and then variance on the original scale, as far as they have a formula."""
+    if transform is None:
+        return given.moments(rows)
+    if isinstance(transform, Affine):
+        moments = given.moments(rows)
+        means = [transform.inverse(mean) for mean in moments[:1]]
+        return means + [transform.scale**2 * variance for variance in moments[1:]]
+    if given.standard is not stats.norm:
+        return []
+    with np.errstate(all="ignore"):
+        return list(transform.normal_moments(*given.parameters(rows)))
+
+
+def cell_means(
+    given: Conditional, rows: slice, transform: Transform | None, rng: np.random.Generator
+) -> Array:
+    """Values for each draw whose average over draws estimates each cell's mean."""
+    known = cell_moments(given, rows, transform)
+    return known[0] if known else to_original_scale(given.simulate(rows, rng), transform)
+
+
+def to_original_scale(values: Array, transform: Transform | None) -> Array:
+    """The response, given what the model observes."""
+    with np.errstate(all="ignore"):
+        return values if transform is None else transform.inverse(values)
+
+
+def to_model_scale(values: Array, transform: Transform | None) -> tuple[Array, Array]:
+    """What the model would observe, and the log Jacobian: minus infinity outside its range."""
+    if transform is None:
+        return values, np.where(np.isnan(values), np.nan, 0.0)
+    with np.errstate(all="ignore"):
+        observed, slope = transform.forward(values), transform.log_derivative(values)
+    slope = np.where(np.isfinite(observed), slope, -np.inf)
+    return observed, np.where(np.isnan(values), np.nan, slope)
+
+
+class Simulated:
+    """The `Predictive` of a response, or of its expected value, on the original scale.
+
+    Parameters
+    ----------
+    summarised
+        Gives the response under the draws that summaries use. It is called once, when needed.
+    fresh
+        Gives the response under a number of other draws.
+    """
+
+    def __init__(
+        self,
+        summarised: Callable[[], Conditional],
+        fresh: Callable[[int, np.random.Generator], Conditional],
+        *,
+        transform: Transform | None,
+        expected: bool,
+        seed: int,
+    ) -> None:
+        self._summarised, self._fresh = summarised, fresh
+        self._transform, self._expected, self._seed = transform, expected, seed
+
+    @cached_property
+    def _given(self) -> Conditional:
+        return self._summarised()
+
+    @property
+    def size(self) -> int:
+        return self._given.length * self._given.cells
+
+    @property
+    def width(self) -> int:
+        return 2 * self._given.count
+
+    @property
+    def discrete(self) -> bool:
+        return self._given.discrete and not self._expected
+
+    def moments(self) -> tuple[Array, Array]:
+        return self._moments
+
+    def marginal(self, cells: slice) -> Marginal:
+        each = self._given.cells
+        rows = slice(cells.start // each, -(-cells.stop // each))
+        skipped = rows.start * each
+        sample = self._sample(rows)[:, cells.start - skipped : cells.stop - skipped]
+        return Empirical(sample, self.discrete)
+
+    def log_density(self, values: Array) -> Array:
+        observed, extra = to_model_scale(np.asarray(values, float), self._transform)
+        if self._given.discrete:
+            extra = extra + np.where(observed == np.rint(observed), 0, -np.inf)
+        given = self._given.at(np.where(np.isfinite(extra), observed, 0))
+        totals = [logsumexp(given.log_density(rows), axis=0) for rows in row_blocks(given)]
+        extra = extra.reshape(given.length * given.terms, -1).sum(axis=1)
+        return np.where(np.isfinite(extra), np.concatenate(totals) - np.log(given.count), 0) + extra
+
+    def draw(self, count: int, rng: np.random.Generator) -> Array:
+        given = self._fresh(count, rng)
+        one = self._expectations if self._expected else self._observations
+        return np.concatenate([one(given, rows, rng) for rows in row_blocks(given)], axis=1)
+
+    @cached_property
+    def _moments(self) -> tuple[Array, Array]:
+        parts = [self._block_moments(rows) for rows in row_blocks(self._given)]
+        mean, variance = map(np.concatenate, zip(*parts, strict=True))
+        return mean, variance
+
+    def _block_moments(self, rows: slice) -> tuple[Array, Array]:
+        known = cell_moments(self._given, rows, self._transform)
+        with np.errstate(all="ignore"):
+            means = known[0] if known else self._sample(rows)
+            mean, spread = means.mean(axis=0), means.var(axis=0)
+            if self._expected or not known:
+                return mean, spread
+            noise = known[1].mean(axis=0) if len(known) > 1 else np.full(len(mean), np.nan)
+            # A prior on Student's degrees of freedom leaves a little mass where the variance is
+            # infinite. Unless that is most draws, the spread of the observations says more.
+            infinite = len(known) > 1 and np.isinf(known[1]).mean(axis=0) > 0.5
+            simulated = ~np.isfinite(noise) & ~np.asarray(infinite)
+            if simulated.any():
+                noise[simulated] = ((self._sample(rows) - means) ** 2).mean(axis=0)[simulated]
+        return mean, spread + noise
+
+    def _sample(self, rows: slice) -> Array:
+        given, rng = self._given, generator(self._seed, "sample", rows.start)
+        if self._expected:
+            return self._expectations(given, rows, rng)
+        if given.standard is not None:
+            *shapes, location, scale = given.parameters(rows)
+            if all(shape.shape[1] == 1 for shape in shapes):
+                noise = given.standard.ppf(self._levels, *shapes)
+                return to_original_scale(location + scale * noise, self._transform)
+        return self._observations(given, rows, rng)
+
+    @cached_property
+    def _levels(self) -> Array:
+        count = self._given.count
+        return (generator(self._seed, "levels").permutation(count)[:, None] + 0.5) / count
+
+    def _observations(self, given: Conditional, rows: slice, rng: np.random.Generator) -> Array:
+        return to_original_scale(given.simulate(rows, rng), self._transform)
+
+    def _expectations(self, given: Conditional, rows: slice, rng: np.random.Generator) -> Array:
+        if known := cell_moments(given, rows, self._transform):
+            return known[0]
+        repeats = int(np.clip(_SIMULATED / (given.count * given.length * given.cells), *_REPEATS))
+        origin = self._observations(given, rows, rng).mean(axis=0)
+        total: Any = 0.0
+        squares: Any = 0.0
+        for _ in range(repeats):
+            shift = self._observations(given, rows, rng) - origin
+            total, squares = total + shift, squares + shift**2
+        means = total / repeats
+        if given.count == 1:
+            return origin + means
+        # Averages of simulations spread wider than the means do, by an amount that is known.
+        noise = (squares / repeats - means**2).mean(axis=0) / (repeats - 1)
+        centre, spread = means.mean(axis=0), np.maximum(means.var(axis=0), np.finfo(float).tiny)
+        return origin + centre + (means - centre) * np.sqrt(np.maximum(1 - noise / spread, 0))

@@ -1,0 +1,131 @@
+"""The distribution of one observed variable given each draw, a block of rows at a time."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from math import prod
+from typing import Any, Protocol
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+
+from bma_pp.arrays import Array, Draws
+from bma_pp.graph.moments import moment_graphs, real_parameters, standard_form
+from bma_pp.graph.rows import RowProgram
+from bma_pp.graph.spec import Spec
+
+
+class Conditional(Protocol):
+    """A response given each of `count` draws. Results have draws first and then flat cells.
+
+    Attributes
+    ----------
+    length
+        The number of rows. A variable with one density for all its values has one row.
+    cells, terms
+        The values, and the terms of the log likelihood, in one row.
+    standard
+        SciPy's family, where the variable is a location plus a scale times noise.
+    """
+
+    cells: int
+    terms: int
+    discrete: bool
+    standard: Any
+
+    @property
+    def count(self) -> int: ...
+
+    @property
+    def length(self) -> int: ...
+
+    def at(self, values: Array) -> "Conditional":
+        """The same variable, with other values in its rows."""
+
+    def log_density(self, rows: slice) -> Array:
+        """The log likelihood, ``(count, rows * terms)``."""
+
+    def moments(self, rows: slice) -> list[Array]:
+        """The mean and then the variance of each cell, as far as they have a formula."""
+
+    def parameters(self, rows: slice) -> list[Array]:
+        """The shapes, location and scale of the `standard` family; one column serves all cells."""
+
+    def simulate(self, rows: slice, rng: np.random.Generator) -> Array:
+        """One new observation for each draw."""
+
+
+class Likelihood:
+    """The `Conditional` of an observed variable, from row `first` on."""
+
+    def __init__(self, spec: Spec, name: str, draws: Draws, count: int, first: int = 0) -> None:
+        self.spec, self.name, self.first = spec, name, first
+        self._draws, self.count = draws, count
+        self._item = item = spec.observed[name]
+        self._shape = item.rows if item.values is None else item.values.shape
+        self._whole = item.rows[0] if item.rows else 1
+        self.length = self._whole - first
+        self.cells = prod(self._shape[1:] if item.rows else self._shape)
+        self.terms = prod(item.rows[1:])
+        self.discrete = item.discrete
+        self.standard = None if item.rv is None else standard_form(item.rv)
+
+    def at(self, values: Array) -> "Likelihood":
+        whole = np.array(self._item.values, self._item.rv.dtype).reshape(self._whole, -1)
+        whole[self.first :] = values.reshape(self.length, -1)
+        known = {**self.spec.known, self._item.rv: whole.reshape(self._shape)}
+        return Likelihood(
+            replace(self.spec, known=known), self.name, self._draws, self.count, self.first
+        )
+
+    def log_density(self, rows: slice) -> Array:
+        return self._density(self._draws, self.count, self._shift(rows))[0].reshape(self.count, -1)
+
+    def moments(self, rows: slice) -> list[Array]:
+        if self._moments is None:
+            return []
+        results = self._moments(self._draws, self.count, self._shift(rows))
+        return [self._flat(values, rows) for values in results]
+
+    def parameters(self, rows: slice) -> list[Array]:
+        results = self._parameters(self._draws, self.count, self._shift(rows))
+        *shapes, location, scale = (
+            x.reshape(self.count, 1) if x[0].size == 1 else x for x in results
+        )
+        shapes = [x if x.shape == (self.count, 1) else self._flat(x, rows) for x in shapes]
+        return [*shapes, self._flat(location, rows), self._flat(scale, rows)]
+
+    def simulate(self, rows: slice, rng: np.random.Generator) -> Array:
+        return self._flat(self._simulator(self._draws, self.count, self._shift(rows), rng)[0], rows)
+
+    def _shift(self, rows: slice) -> slice:
+        return slice(self.first + rows.start, self.first + rows.stop)
+
+    def _flat(self, values: Array, rows: slice) -> Array:
+        length = rows.stop - rows.start
+        if values[0].size == 1:
+            return np.broadcast_to(values.reshape(-1, 1), (len(values), length * self.cells))
+        shape = (length, *self._shape[1:]) if self._item.rows else self._shape
+        return np.broadcast_to(values, (len(values), *shape)).reshape(len(values), -1)
+
+    def _program(self, outputs: Sequence[Variable]) -> RowProgram:
+        padded = [pt.atleast_Nd(x, n=len(self._shape)) for x in outputs]
+        return RowProgram(self.spec, padded, self._whole)
+
+    @cached_property
+    def _density(self) -> RowProgram:
+        return RowProgram(self.spec, [self._item.density], self._whole)
+
+    @cached_property
+    def _moments(self) -> RowProgram | None:
+        graphs = [] if self._item.rv is None else moment_graphs(self._item.rv)
+        return self._program(graphs) if graphs else None
+
+    @cached_property
+    def _parameters(self) -> RowProgram:
+        return self._program(real_parameters(self._item.rv))
+
+    @cached_property
+    def _simulator(self) -> RowProgram:
+        return RowProgram(self.spec, [self._item.rv], self._whole, check=self._item.density)

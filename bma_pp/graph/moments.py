@@ -1,0 +1,104 @@
+"""What is known in closed form about an observed variable, given its parameters."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pymc.distributions.moments.means import mean as pymc_mean
+from pymc.exceptions import UndefinedMomentException
+from pytensor.graph.basic import Variable
+from scipy import stats
+
+from bma_pp.graph.spec import Spec
+from bma_pp.graph.supports import family, parameters
+
+# SciPy's standard form of each family whose last two parameters are a location and a scale.
+_STANDARD = {
+    "Normal": stats.norm,
+    "StudentT": stats.t,
+    "Cauchy": stats.cauchy,
+    "Laplace": stats.laplace,
+    "Logistic": stats.logistic,
+    "Gumbel": stats.gumbel_r,
+}
+
+
+def _student(nu: Any, mu: Any, sigma: Any) -> tuple[Any, Any]:
+    return mu, sigma**2 * pt.switch(nu > 2, nu / (nu - 2), np.inf)
+
+
+def _log_normal(mu: Any, sigma: Any) -> tuple[Any, Any]:
+    mean = pt.exp(mu + sigma**2 / 2)
+    return mean, mean**2 * pt.expm1(sigma**2)
+
+
+def _categorical(p: Any) -> tuple[Any, Any]:
+    codes = pt.arange(p.shape[-1])
+    mean = (p * codes).sum(axis=-1)
+    return mean, (p * codes**2).sum(axis=-1) - mean**2
+
+
+# A symmetric family with no mean is given its centre.
+_MOMENTS: dict[str, Callable[..., tuple[Any, Any]]] = {
+    "Normal": lambda mu, sigma: (mu, sigma**2),
+    "StudentT": _student,
+    "Cauchy": lambda centre, scale: (centre, scale * np.inf),
+    "Laplace": lambda mu, scale: (mu, 2 * scale**2),
+    "Logistic": lambda mu, scale: (mu, (np.pi * scale) ** 2 / 3),
+    "Gumbel": lambda mu, scale: (mu + np.euler_gamma * scale, (np.pi * scale) ** 2 / 6),
+    "LogNormal": _log_normal,
+    "Exponential": lambda scale: (scale, scale**2),
+    "Gamma": lambda shape, scale: (shape * scale, shape * scale**2),
+    "Beta": lambda a, b: (a / (a + b), a * b / ((a + b) ** 2 * (a + b + 1))),
+    "Bernoulli": lambda p: (p, p * (1 - p)),
+    "Binomial": lambda n, p: (n * p, n * p * (1 - p)),
+    "Poisson": lambda mu: (mu, mu),
+    "Geometric": lambda p: (1 / p, (1 - p) / p**2),
+    "NegBinomial": lambda n, p: (n * (1 - p) / p, n * (1 - p) / p**2),
+    "Categorical": _categorical,
+    "Multinomial": lambda n, p: (n[..., None] * p, n[..., None] * p * (1 - p)),
+    "MvNormal": lambda mu, cov: (mu, pt.diagonal(cov, axis1=-2, axis2=-1)),
+}
+
+
+def real_parameters(rv: Variable) -> list[Variable]:
+    """A random variable's parameters as new nodes, in floating point.
+
+    Whole numbers could overflow, and a parameter that is itself observed must stand for its data.
+    """
+    return [pt.identity(pt.cast(x, "float64")) for x in parameters(rv)]
+
+
+def standard_form(rv: Variable) -> Any:
+    """SciPy's family for a variable that is a location plus a scale times noise, or None."""
+    return _STANDARD.get(family(rv))
+
+
+def moment_graphs(rv: Variable) -> list[Variable]:
+    """The mean and then the variance of each cell, as far as they have a formula."""
+    if family(rv) in _MOMENTS:
+        return list(_MOMENTS[family(rv)](*real_parameters(rv)))
+    with suppress(NotImplementedError, UndefinedMomentException):
+        return [pt.identity(pymc_mean(rv))]
+    return []
+
+
+def defining_graphs(spec: Spec) -> list[Variable]:
+    """What fixes the likelihood: each distribution's parameters, or a Potential's inputs."""
+
+    def behind(variable: Variable) -> list[Variable]:
+        # The components of a mixture, or a censored variable's own distribution.
+        if variable in spec.stops or not hasattr(
+            variable.owner and variable.owner.op, "dist_params"
+        ):
+            return [pt.identity(variable)]
+        return [graph for part in parameters(variable) for graph in behind(part)]
+
+    graphs = []
+    for name, item in spec.observed.items():
+        read = [spec.free[key].rv for key in sorted(spec.dependencies[name])]
+        parts = read if item.rv is None else parameters(item.rv)
+        graphs += [graph for part in parts for graph in behind(part)]
+    return [graph for graph in graphs if spec.reads(graph)]
