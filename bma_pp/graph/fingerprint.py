@@ -18,7 +18,7 @@ import pandas as pd
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.op import HasInnerGraph, Op
-from pytensor.graph.traversal import toposort
+from pytensor.graph.traversal import graph_inputs, toposort
 from pytensor.scalar.basic import Composite
 from pytensor.tensor.random.type import RandomType
 
@@ -37,12 +37,26 @@ def fingerprint(spec: Spec, *others: Any) -> str:
     graphs |= {name: [item.density] for name, item in spec.observed.items()}
     graphs |= {name: [penalty] for name, penalty in spec.penalties.items()}
     graphs |= {variable.name: [variable] for variable in model.deterministics}
-    digest = _Digest({})
-    digest.graph([output for outputs in graphs.values() for output in outputs], spec.known)
-    digest.add([list(graphs), list(spec.free), list(spec.penalties)])
-    digest.add([(name, item.values, item.power) for name, item in spec.observed.items()])
-    digest.add([dict(model.named_vars_to_dims), dict(model.coords), others])
-    return digest.hexadecimal()
+    whole = _Digest({})
+    whole.graph([output for outputs in graphs.values() for output in outputs], spec.known)
+    whole.add([list(graphs), list(spec.free), list(spec.penalties)])
+    whole.add([(name, item.values, item.power) for name, item in spec.observed.items()])
+    whole.add([dict(model.named_vars_to_dims), dict(model.coords), others])
+    return whole.hexadecimal()
+
+
+def digest(*things: Any) -> str:
+    """Return a hexadecimal digest of any values."""
+    whole = _Digest({})
+    whole.add(things)
+    return whole.hexadecimal()
+
+
+def data_bytes(spec: Spec) -> int:
+    """Return the size of the arrays that a model holds."""
+    leaves = graph_inputs(spec.model.basic_RVs + spec.model.potentials)
+    arrays = [*(leaf.data for leaf in leaves if isinstance(leaf, Constant)), *spec.known.values()]
+    return sum(getattr(array, "nbytes", 0) for array in arrays)
 
 
 def _from_library(thing: Any) -> bool:

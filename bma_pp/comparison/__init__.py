@@ -1,0 +1,1 @@
+"""Comparing and averaging a set of PyMC models."""

@@ -1,0 +1,50 @@
+"""A folder of finished fits, each in a file named by its key.
+
+Files are written whole or not at all, and equal keys hold equal fits, so runs that share a
+folder need no lock.
+"""
+
+import os
+from pathlib import Path
+
+from bma_pp import records
+from bma_pp.comparison.member import Member
+from bma_pp.errors import BmaError
+from bma_pp.execution.seeds import resolve_seed
+from bma_pp.files import PathLike, destination
+
+
+class Checkpoint:
+    """The fits stored in `folder`, which is made if need be."""
+
+    def __init__(self, folder: PathLike) -> None:
+        if not isinstance(folder, str | os.PathLike):
+            raise BmaError(f"checkpoint is {folder!r}. Give the path of a folder.")
+        self._folder = destination(Path(folder) / "fit.nc").parent
+        if not os.access(self._folder, os.W_OK):
+            raise BmaError(f"Cannot write in {self._folder}. Choose another checkpoint folder.")
+
+    def seed(self) -> int:
+        """Return the folder's own seed, through which unseeded runs find each other's fits."""
+        pattern = "seed-" + "[0-9]" * 19
+        if not any(self._folder.glob(pattern)):
+            # The name holds the number, so that no reader can meet a half-written file.
+            (self._folder / f"seed-{resolve_seed(None):019}").touch()
+        return int(min(self._folder.glob(pattern)).name.removeprefix("seed-"))
+
+    def get(self, key: str) -> Member | None:
+        """Return the stored fit. One that is absent or damaged is simply fitted again."""
+        if not self._path(key).exists():
+            return None
+        try:
+            member = Member.from_record(records.read(self._path(key)))
+        except (BmaError, KeyError, TypeError):
+            return None
+        return member if member.key == key else None
+
+    def put(self, member: Member) -> None:
+        """Store a finished fit."""
+        records.write(member.to_record(), self._path(member.key))
+
+    def _path(self, key: str) -> Path:
+        return self._folder / f"{key}.nc"

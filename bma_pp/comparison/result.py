@@ -1,0 +1,443 @@
+"""The result of `compare`."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from bma_pp.arrays import Array
+from bma_pp.averaging.options import interval_options
+from bma_pp.averaging.prediction import Prediction
+from bma_pp.averaging.reading import strength
+from bma_pp.averaging.scoring import Scores, score_rows
+from bma_pp.averaging.weights import log_probabilities, probabilities, probability_errors
+from bma_pp.comparison.arguments import by_model, listed, named_models, shares
+from bma_pp.comparison.checkpoint import Checkpoint
+from bma_pp.comparison.factors import BayesFactor, inclusion_table
+from bma_pp.comparison.held_out import HeldOut
+from bma_pp.comparison.member import Member
+from bma_pp.comparison.notes import comparison_notes
+from bma_pp.comparison.parameter import AveragedParameter
+from bma_pp.comparison.planning import build_all
+from bma_pp.comparison.posterior import posterior_tree
+from bma_pp.comparison.predicting import Forecasts, predict
+from bma_pp.comparison.running import Resources
+from bma_pp.comparison.validation import cross_validate, recipe_of
+from bma_pp.comparison.weighted import Weighted
+from bma_pp.display import Display, Displayed, format_share
+from bma_pp.errors import BmaError
+from bma_pp.execution.seeds import generator, resolve_seed
+from bma_pp.execution.tasks import check_resources
+from bma_pp.files import PathLike
+from bma_pp.fitting.evidence import Evidence
+from bma_pp.fitting.fit import Fit
+from bma_pp.records.codec import Encoder
+
+if TYPE_CHECKING:
+    from bma_pp.comparison.sensitivity import Sensitivity
+
+type Weights = str | Mapping[Any, float] | Sequence[float] | pd.Series
+
+_SCORED = ("bma", "stacking", "best")
+_SHOWN = ["probability", "probability_error", "log_evidence", "error", "method"]
+
+
+class Comparison(Displayed):
+    """The fitted models of `compare`, their probabilities, and averages over them.
+
+    Iterating gives the models' names, and ``result[name]`` one model's `Evidence`. Tables keep
+    the order in which the models were given.
+
+    Attributes
+    ----------
+    seed : int
+        Passing it to `compare` gives the same numbers again.
+    data
+        A copy of the data that the factories were given.
+    versions : dict
+        The versions of the packages that made the fits.
+    kept : dict
+        Tables that plots and reports computed from the factories, which are saved with it.
+    """
+
+    def __init__(
+        self,
+        members: Mapping[str, Member],
+        prior: Array,
+        seed: int,
+        data: Any,
+        versions: Mapping[str, str],
+    ) -> None:
+        self.members, self.names = dict(members), tuple(members)
+        self.seed, self.data, self.versions = seed, data, dict(versions)
+        self.kept: dict[str, Any] = {}
+        self._prior = prior
+        self._log_evidence = np.array([fit.log_evidence for fit in self.fits.values()])
+        self._errors = np.array([fit.error for fit in self.fits.values()])
+        self._evidences: dict[str, Evidence] = {}
+        self._bics: dict[str, float] = {}
+        with np.errstate(divide="ignore"):
+            self._log_prior = np.log(prior)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __contains__(self, name: object) -> bool:
+        return str(name) in self.members
+
+    def __getitem__(self, name: Any) -> Evidence:
+        name = self._known(name)
+        if name not in self._evidences:
+            self._evidences[name] = Evidence(self.members[name].fit, self.members[name].source)
+        return self._evidences[name]
+
+    @property
+    def fits(self) -> dict[str, Fit]:
+        """Each model's fit, as plain data."""
+        return {name: member.fit for name, member in self.members.items()}
+
+    @property
+    def tags(self) -> dict[str, tuple[str, ...]]:
+        """Each model's tags."""
+        return {name: tuple(fit.tags) for name, fit in self.fits.items()}
+
+    @property
+    def best(self) -> str:
+        """The name of the most probable model."""
+        return self.names[int(np.argmax(self._log_posterior))]
+
+    @property
+    def attached(self) -> bool:
+        """Whether the models are at hand, which they are not after `load` until `attach`."""
+        return all(member.source is not None for member in self.members.values())
+
+    @cached_property
+    def notes(self) -> tuple[str, ...]:
+        """What must be read beside the numbers: approximations, conventions and warnings."""
+        wanted = any(fit.options.loo for fit in self.fits.values())
+        refusal = self._held_out.table[1]
+        return self._caveats + ((refusal,) if refusal and wanted else ())
+
+    def summary(self) -> pd.DataFrame:
+        """Tabulate the models, unrounded.
+
+        Returns
+        -------
+        pandas.DataFrame
+            ``log_evidence``, its standard ``error`` and ``method``; the ``prior`` and posterior
+            ``probability``, with its Monte Carlo ``probability_error``, ``log_probability`` and
+            ``rank``; the ``log_bayes_factor`` against the most probable model and its
+            ``strength``; the evidence split as ``fit`` less ``occam``; the ``stacking`` and
+            ``pseudo_bma`` weights; ``elpd_loo`` and ``elpd_se``; ``elpd_diff`` from the best
+            with its standard error ``dse``; the largest ``pareto_k``, and ``bad_k``, the number
+            of points at which it is too high. An approximation's error is NaN.
+        """
+        fits, posterior = self.fits.values(), probabilities(self._log_posterior)
+        factors = self._log_evidence - self._log_evidence[np.argmax(self._log_posterior)]
+        order = np.argsort(-self._log_posterior, kind="stable")
+        table = {
+            "log_evidence": self._log_evidence,
+            "error": self._errors,
+            "method": [fit.method for fit in fits],
+            "prior": self._prior,
+            "probability": posterior,
+            "probability_error": probability_errors(posterior, self._errors),
+            "log_probability": log_probabilities(self._log_posterior),
+            "rank": np.argsort(order) + 1,
+            "log_bayes_factor": factors,
+            "strength": [strength(factor) for factor in factors],
+            "fit": [fit.fit for fit in fits],
+            "occam": [fit.occam for fit in fits],
+        }
+        return pd.DataFrame(table, index=self._index).join(self._held_out.table[0])
+
+    def weights(self, kind: str = "bma") -> pd.Series:
+        """Return a weight for each model.
+
+        Parameters
+        ----------
+        kind
+            ``"bma"``: posterior probabilities. ``"bic"``: the same with ``exp(-BIC / 2)`` for
+            the evidence. ``"best"``: all on the most probable model. The others come from
+            leave-one-out predictions and are not probabilities: ``"stacking"`` maximises the
+            mixture's log score, ``"pseudo-bma"`` exponentiates each model's own, and
+            ``"least-squares"`` minimises squared error, with no bound on the weights if it is
+            ``"least-squares-unconstrained"``.
+
+        References
+        ----------
+        Yao, Vehtari, Simpson and Gelman (2018), "Using stacking to average Bayesian predictive
+        distributions".
+        """
+        rules = {
+            "bma": lambda: probabilities(self._log_posterior),
+            "stacking": lambda: self._held_out.stacking,
+            "pseudo-bma": lambda: self._held_out.pseudo_bma,
+            "bic": lambda: probabilities(self._log_prior - self._bic() / 2),
+            "least-squares": lambda: self._held_out.least_squares(simplex=True),
+            "least-squares-unconstrained": lambda: self._held_out.least_squares(simplex=False),
+            "best": lambda: (self._index == self.best).astype(float),
+        }
+        word = str(kind).lower().replace("_", "-")
+        if word not in rules:
+            raise BmaError(f"There are no {kind!r} weights. Use {listed(list(rules), len(rules))}.")
+        return pd.Series(rules[word](), index=self._index, name=word, copy=True)
+
+    def bayes_factor(self, first: Any, second: Any) -> BayesFactor:
+        """Return the evidence for model `first` against model `second`."""
+        pair = {name: self.members[name] for name in map(self._known, (first, second))}
+        one, other = pair[str(first)].fit, pair[str(second)].fit
+        error = float(np.hypot(one.error, other.error)) if len(pair) == 2 else 0.0
+        value = float(one.log_evidence - other.log_evidence)
+        return BayesFactor(str(first), str(second), value, error, comparison_notes(pair))
+
+    def inclusion(self) -> pd.DataFrame:
+        """Tabulate the probability of each `Candidate` tag, and its inclusion Bayes factor.
+
+        References
+        ----------
+        Hinne, Gronau, van den Bergh and Wagenmakers (2020), "A conceptual introduction to
+        Bayesian model averaging".
+        """
+        return inclusion_table(self.tags, self._log_prior, self._log_evidence, self._errors)
+
+    def loo_table(self) -> pd.DataFrame:
+        """Rank the models by leave-one-out score, in the form that ``az.plot_compare`` takes."""
+        return self._held_out.ranking()
+
+    def pointwise(self) -> pd.DataFrame:
+        """Return the leave-one-out log density of each point, with a column for each model."""
+        return pd.DataFrame(self._held_out.scores, columns=self._index, copy=True)
+
+    def with_prior(self, prior: Mapping[Any, float] | Sequence[float] | None) -> Self:
+        """Return the comparison under other prior weights for the models, without refitting."""
+        return self._like(self.members, shares(prior, self.names, "prior"))
+
+    def subset(self, names: Iterable[Any]) -> Self:
+        """Return the comparison of only these models, without refitting."""
+        chosen = [names] if isinstance(names, str) else names
+        members = {name: self.members[name] for name in map(self._known, chosen)}
+        if not members:
+            raise BmaError("A subset needs at least one model.")
+        prior = pd.Series(self._prior, index=self._index)[list(members)]
+        return self._like(members, shares(prior, list(members), "The subset's prior"))
+
+    def predict(
+        self,
+        new_data: Any = None,
+        *,
+        weights: Weights = "bma",
+        expected: bool = False,
+        seed: int | None = None,
+    ) -> Prediction:
+        """Mix the models' predictions of the training rows, or of the rows of `new_data`.
+
+        Parameters
+        ----------
+        new_data
+            Rows like those of the data. The response may be absent.
+        weights
+            A kind that `weights` knows, or your own by name or in order.
+        expected
+            Predict the response's expected value, rather than a new observation.
+        seed
+            For the prediction's draws. It defaults to the comparison's.
+        """
+        return predict(self._mixed(weights), Forecasts(new_data, expected), self._seed(seed))
+
+    def parameter(self, name: str, *, weights: Weights = "bma") -> AveragedParameter:
+        """Average the posterior of a parameter or Deterministic, overall and given inclusion."""
+        return AveragedParameter(name, self._mixed(weights), self.seed)
+
+    def to_datatree(
+        self,
+        draws: int = 1000,
+        *,
+        weights: Weights = "bma",
+        var_names: Sequence[str] | None = None,
+        seed: int | None = None,
+    ) -> xr.DataTree:
+        """Return one chain of draws from the mixture, for ArviZ.
+
+        The posterior holds the variables that every drawn model has, or else those in
+        `var_names`, which are zero where absent. The model of each draw is in ``sample_stats``.
+        """
+        rng = generator(self._seed(seed), "tree")
+        return posterior_tree(self._mixed(weights), draws, var_names, rng)
+
+    def score(
+        self, test_data: Any, *, weights: Sequence[str] = _SCORED, ci_prob: float | None = None
+    ) -> Scores:
+        """Score each kind of `weights` on rows that the models were not fitted to."""
+        if test_data is None:
+            raise BmaError("score() needs held-out rows. Without them, use cross_validate().")
+        probability = interval_options(ci_prob, "eti")[0]
+        forecasts = Forecasts(test_data, expected=False)
+        used = [self._mixed(kind) for kind in _kinds(weights)]
+        rows = {x.kind: score_rows(predict(x, forecasts, self.seed), probability) for x in used}
+        table = pd.DataFrame({x.kind: x.weights for x in used}, self._index).T.rename_axis(
+            "weights"
+        )
+        return Scores(rows, "test rows", probability, table, self._caveats)
+
+    def cross_validate(
+        self,
+        folds: Any = 5,
+        *,
+        weights: Sequence[str] = _SCORED,
+        ci_prob: float | None = None,
+        seed: int | None = None,
+        executor: Any = None,
+        cores: int | None = None,
+        checkpoint: PathLike | None = None,
+        progress: bool = True,
+    ) -> Scores:
+        """Score each kind of `weights` by refitting the models and the weights in each fold.
+
+        `folds` is a number of random folds, or a label for each row. The arguments from `seed`
+        on are those of `compare`.
+        """
+        check_resources(executor, cores)
+        kinds = [self._mixed(kind).kind for kind in _kinds(weights)]
+        recipe = recipe_of(self.members, self._prior, kinds, interval_options(ci_prob, "eti")[0])
+        store = None if checkpoint is None else Checkpoint(checkpoint)
+        resources = Resources(executor, cores, store, progress)
+        scores = cross_validate(recipe, folds, self._seed(seed), resources)
+        return replace(scores, notes=self._caveats)
+
+    def sensitivity(self, *arguments: Any, **options: Any) -> "Sensitivity":
+        """Show how the probabilities depend on the priors. See `bma_pp.sensitivity`."""
+        from bma_pp.comparison.sensitivity import sensitivity
+
+        return sensitivity(self, *arguments, **options)
+
+    def attach(self, models: Mapping[Any, Any] | Sequence[Any], data: Any = None) -> Self:
+        """Return a loaded comparison with its models again, refusing any that has changed.
+
+        `data` defaults to the data that was saved with it.
+        """
+        data = self.data if data is None else data
+        given = by_model(named_models(models), self.names, "models")
+        methods = {name: fit.options.method for name, fit in self.fits.items()}
+        built = build_all(dict(zip(self.names, given, strict=True)), data, methods, show=True)
+        members = {source.name: self.members[source.name].attached(source) for _, source in built}
+        result = type(self)(members, self._prior, self.seed, data, self.versions)
+        result.kept, result._bics = dict(self.kept), self._bics
+        return result
+
+    def to_record(self) -> dict[str, Any]:
+        """Return all but the models, as plain data."""
+        return {
+            "members": {name: member.to_record() for name, member in self.members.items()},
+            "prior": self._prior,
+            "seed": self.seed,
+            "data": _savable(self.data),
+            "versions": self.versions,
+            "kept": self.kept,
+            "bics": self._bics,
+        }
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> Self:
+        """Rebuild what `to_record` described."""
+        members = {name: Member.from_record(own) for name, own in record["members"].items()}
+        result = cls(members, record["prior"], record["seed"], record["data"], record["versions"])
+        result.kept, result._bics = dict(record["kept"]), dict(record["bics"])
+        return result
+
+    @cached_property
+    def _index(self) -> pd.Index:
+        return pd.Index(self.names, name="model")
+
+    @cached_property
+    def _log_posterior(self) -> Array:
+        log_posterior = self._log_prior + self._log_evidence
+        if not np.isfinite(log_posterior).any():
+            raise BmaError(
+                "The data are impossible under every model with any prior weight. Check the "
+                "likelihoods' supports against the observations."
+            )
+        return log_posterior
+
+    @cached_property
+    def _held_out(self) -> HeldOut:
+        return HeldOut(self.members)
+
+    @cached_property
+    def _caveats(self) -> tuple[str, ...]:
+        return comparison_notes(self.members)
+
+    def _bic(self) -> Array:
+        for name in self.names:
+            if name not in self._bics:
+                self._bics[name] = self[name].bic
+        return np.array([self._bics[name] for name in self.names])
+
+    def _known(self, name: Any) -> str:
+        if name not in self:
+            raise UnknownModelError(f"There is no model {name!r}. They are {listed(self.names)}.")
+        return str(name)
+
+    def _seed(self, seed: int | None) -> int:
+        return self.seed if seed is None else resolve_seed(seed)
+
+    def _mixed(self, weights: Weights) -> Weighted:
+        if isinstance(weights, str):
+            chosen = self.weights(weights)
+            mixing, kind = chosen.to_numpy(), str(chosen.name)
+        else:
+            mixing, kind = shares(weights, self.names, "weights", 0.0), "given"
+        if kind == "least-squares-unconstrained":
+            raise BmaError(
+                "Unconstrained weights do not make a distribution. Use 'least-squares', or "
+                f"combine the means yourself: predict().by_model() @ weights({kind!r})."
+            )
+        with np.errstate(divide="ignore"):
+            logs = self._log_posterior if kind == "bma" else np.log(mixing)
+        models = {name: self[name] for name in self.names}
+        responses = {name: member.responses for name, member in self.members.items()}
+        return Weighted(models, responses, logs, kind, self._caveats)
+
+    def _like(self, members: Mapping[str, Member], prior: Array) -> Self:
+        result = type(self)(members, prior, self.seed, self.data, self.versions)
+        result._evidences, result._bics = self._evidences, self._bics
+        return result
+
+    def _display(self) -> Display:
+        table = self.summary().sort_values("rank")
+        shown = [*_SHOWN, "stacking", "pseudo_bma", "elpd_loo", "pareto_k"]
+        if np.ptp(self._prior) > 0:
+            shown.insert(0, "prior")
+        empty = [name for name in shown if name not in _SHOWN and table[name].isna().all()]
+        facts: dict[str, object] = {"Most probable": self.best}
+        for tag, row in self.inclusion().head(8).iterrows():
+            facts[f"Inclusion of {tag}"] = f"{format_share(row['inclusion'])} ({row['reading']})"
+        title = f"Comparison of {len(self):,} model{'s' * (len(self) > 1)}"
+        return Display(title, facts, table[shown].drop(columns=empty), self.notes)
+
+
+class UnknownModelError(BmaError, LookupError):
+    """No model has the name that was asked for."""
+
+
+def _savable(data: Any) -> Any:
+    """The data if a file can hold it. Otherwise it must be given again with the models."""
+    try:
+        Encoder().encode(data)
+    except BmaError:
+        return None
+    return data
+
+
+def _kinds(weights: Sequence[str]) -> list[str]:
+    kinds = [weights] if isinstance(weights, str) else list(weights)
+    if not kinds or not all(isinstance(kind, str) for kind in kinds):
+        raise BmaError("weights must name the kinds to score, such as ['bma', 'stacking'].")
+    return kinds

@@ -1,0 +1,77 @@
+"""Making the fits that a comparison needs and does not have yet."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from bma_pp.comparison.checkpoint import Checkpoint
+from bma_pp.comparison.member import Member, witness
+from bma_pp.comparison.planning import Job
+from bma_pp.comparison.source import ChangedError
+from bma_pp.execution.progress import Bar, progress_bar
+from bma_pp.execution.tasks import run_tasks
+from bma_pp.fitting.fit import fit_model
+
+
+@dataclass(frozen=True)
+class Resources:
+    """Where fits are made and stored. None of this changes a number."""
+
+    executor: Any = None
+    cores: int | None = None
+    checkpoint: Checkpoint | None = None
+    progress: bool = True
+
+
+def fit_all(
+    jobs: Mapping[str, Job],
+    resources: Resources,
+    earlier: Mapping[str, Member],
+    finished: dict[str, Member],
+) -> None:
+    """Add each job's member to `finished` as it arrives, so that a failure loses none.
+
+    `earlier` holds members that need not be fitted again, by key.
+    """
+    store = resources.checkpoint
+    with progress_bar("Fitting", len(jobs), resources.progress) as bar:
+
+        def adopt(name: str, member: Member) -> None:
+            job = jobs[name]
+            fit = replace(member.fit, tags=job.tags)
+            finished[name] = replace(member, fit=fit, responses=job.responses, source=job.source)
+            bar.advance()
+
+        def arrived(name: str, member: Member | None) -> None:
+            if member is not None:
+                adopt(name, member)
+                if store is not None:
+                    store.put(member)
+
+        def waiting() -> dict[str, tuple[Job, Bar]]:
+            # The largest go first, so that none is left running alone at the end.
+            order = sorted(jobs, key=lambda name: -jobs[name].work)
+            return {name: (jobs[name], bar) for name in order if name not in finished}
+
+        for name, job in jobs.items():
+            if stored := store and store.get(job.key):
+                adopt(name, stored)
+            else:
+                arrived(name, earlier.get(job.key))
+        where = {"executor": resources.executor, "cores": resources.cores}
+        run_tasks(_fit_if_same, waiting(), **where, finished=arrived)
+        run_tasks(_fit, waiting(), finished=arrived)
+
+
+def _fit(job: Job, bar: Bar) -> Member:
+    source, prepared = job.source, job.source()
+    fit = fit_model(prepared, job.options, job.seed, lambda s: bar.stage(f"{source.name}: {s}"))
+    return Member(fit, source.fingerprint, job.key, witness(prepared, fit), job.responses)
+
+
+def _fit_if_same(job: Job, bar: Bar) -> Member | None:
+    """Leave a model to the main process if its factory builds another one in a worker."""
+    try:
+        return _fit(job, bar)
+    except ChangedError:
+        return None

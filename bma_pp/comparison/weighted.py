@@ -1,0 +1,58 @@
+"""Fitted models under one set of weights: what every average is taken over."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from scipy.special import softmax
+
+from bma_pp.arrays import Array
+from bma_pp.averaging.allotment import allot
+from bma_pp.averaging.trees import mixture_tree
+from bma_pp.comparison.arguments import listed
+from bma_pp.comparison.observations import Responses
+from bma_pp.errors import BmaError
+from bma_pp.fitting.evidence import Evidence
+from bma_pp.fitting.observed import Labels
+
+
+@dataclass(frozen=True, eq=False)
+class Weighted:
+    """Models by name, with weights of some `kind`.
+
+    The weights are held as logarithms, so that a model too improbable to show still counts
+    among the models that hold some variable.
+    """
+
+    models: Mapping[str, Evidence]
+    responses: Mapping[str, Responses]
+    log_weights: Array
+    kind: str
+    notes: tuple[str, ...]
+
+    @cached_property
+    def weights(self) -> Array:
+        return softmax(self.log_weights)
+
+    def allot(self, count: int, rng: np.random.Generator) -> tuple[Array, Counter[str]]:
+        """Return the name of each draw's model, and how many draws each model has."""
+        source = np.array(list(self.models), dtype=object)[allot(self.weights, count, rng)]
+        return source, Counter(source)
+
+    def holders(self, variable: str, among: Iterable[str]) -> dict[str, Labels]:
+        """Return a variable's labels in each of these models that has it. One must."""
+        own = {name: self.models[name].variables for name in among}
+        held = {name: found[variable] for name, found in own.items() if variable in found}
+        if not held:
+            known = list(dict.fromkeys(key for found in own.values() for key in found))
+            raise BmaError(f"No model has a variable {variable!r}. They have {listed(known, 20)}.")
+        return held
+
+    def tree(self, groups: Mapping[str, xr.Dataset], source: Array) -> xr.DataTree:
+        """Assemble draws whose models `source` names."""
+        positions = pd.Index(self.models).get_indexer(pd.Index(source))
+        return mixture_tree(groups, positions, list(self.models), self.kind, self.notes)
