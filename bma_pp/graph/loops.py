@@ -60,7 +60,9 @@ def scan_rule(node: Apply, varies: Flags, record: Callable[..., Any]) -> Rule:
             ]
             results = step([*(x[t] for x in sequences), *lagged, *carried], passed)
             *written, fresh, carried = _take(results, *map(len, writes), len(kept))
-            for buffer, offset, where, values in zip(buffers, offsets, writes, written, strict=True):
+            for buffer, offset, where, values in zip(
+                buffers, offsets, writes, written, strict=True
+            ):
                 for tap, value in zip(where, values, strict=True):
                     buffer[t + offset + tap] = value
             for trace, value in zip(traces, fresh, strict=True):

@@ -25,3 +25,15 @@ def substitute(
             for old, new in zip(node.outputs, fresh.outputs, strict=True):
                 copies.setdefault(old, new)
     return [copies.get(variable, variable) for variable in outputs]
+
+
+def copied(
+    outputs: Sequence[Variable], replacements: Mapping[Variable, Variable]
+) -> list[Variable]:
+    """Copy every node of `outputs`, with the replacements made."""
+    copies = dict(replacements)
+    for node in toposort(outputs, replacements):
+        fresh = node.clone_with_new_inputs([copies.get(x, x) for x in node.inputs], strict=False)
+        for old, new in zip(node.outputs, fresh.outputs, strict=True):
+            copies.setdefault(old, new)
+    return [copies.get(variable, variable) for variable in outputs]

@@ -19,8 +19,9 @@ from pytensor.tensor.type import TensorType
 
 from bma_pp.errors import BmaError
 from bma_pp.graph.nodes import substitute
+from bma_pp.graph.precision import steadied
 from bma_pp.graph.program import constant_values
-from bma_pp.graph.supports import prior_mass, unconstraining
+from bma_pp.graph.supports import family, prior_mass, unconstraining
 from bma_pp.graph.variables import Latent, Observation
 
 type Known = dict[Variable, Any]
@@ -29,7 +30,9 @@ type Known = dict[Variable, Any]
 def check_supported(model: pm.Model) -> None:
     """Refuse a model whose likelihood is missing, random or rescaled."""
     if not model.observed_RVs and not model.potentials:
-        raise BmaError("nothing is observed, so there is no evidence. Pass observed= to a variable.")
+        raise BmaError(
+            "nothing is observed, so there is no evidence. Pass observed= to a variable."
+        )
     for rv in model.basic_RVs:
         if not isinstance(rv.type, TensorType):
             raise BmaError(
@@ -73,7 +76,9 @@ def sort_potentials(
             )
     likelihoods = {name: p for name, p in potentials.items() if roles[name] == "likelihood"}
     if not likelihoods and not model.observed_RVs:
-        raise BmaError("nothing is observed. Declare a Potential as 'likelihood', or pass observed=.")
+        raise BmaError(
+            "nothing is observed. Declare a Potential as 'likelihood', or pass observed=."
+        )
     return likelihoods, {name: p for name, p in potentials.items() if name not in likelihoods}
 
 
@@ -101,14 +106,19 @@ def densities(model: pm.Model) -> dict[Variable, Variable]:
     ops = [rv.owner.op for rv in rvs]
     if all(isinstance(op, RandomVariable) and not isinstance(op, CustomDistRV) for op in ops):
         # These need none of the graph rewriting below, which takes longer than an exact fit.
-        return {rv: pm.logp(rv, rv) for rv in rvs}
+        return {rv: pm.logp(steadied(rv, rvs), rv) for rv in rvs}
     values = {rv: rv.type(name=rv.name) for rv in rvs}
     try:
         terms = conditional_logp(values)
     except (NotImplementedError, RuntimeError) as error:
         raise BmaError(f"PyMC has no log density for it ({error}). Give each a logp.") from error
     back = {value: rv for rv, value in values.items()}
-    return dict(zip(rvs, substitute([terms[values[rv]] for rv in rvs], back), strict=True))
+    restored = substitute([terms[values[rv]] for rv in rvs], back)
+    found = dict(zip(rvs, restored, strict=True))
+    for rv in rvs:
+        if (steady := steadied(rv, rvs)) is not rv:
+            found[rv] = pm.logp(steady, rv)
+    return found
 
 
 def _shape(rv: Variable, known: Known) -> tuple[int, ...]:
@@ -119,7 +129,7 @@ def _shape(rv: Variable, known: Known) -> tuple[int, ...]:
     return tuple(map(int, constant_values(node.op.infer_shape(node, shapes)[rv.index], known)))
 
 
-def _placeholders(free: Mapping[str, Latent]) -> Known:
+def placeholders(free: Mapping[str, Latent]) -> Known:
     return {item.rv: np.ones(item.shape, item.rv.dtype) for item in free.values()}
 
 
@@ -128,11 +138,16 @@ def latents(model: pm.Model, terms: Mapping[Variable, Variable], known: Known) -
     free: dict[str, Latent] = {}
     variables = set(model.basic_RVs)
     for rv in model.free_RVs:
+        if family(rv) in ("Censored", "_Hurdle"):
+            raise BmaError(
+                f"the prior of {rv.name!r} mixes point masses with a density. Give an uncensored "
+                "variable the prior, and clip or switch it in a Deterministic."
+            )
         transform = model.rvs_to_transforms[rv]
         free[rv.name] = Latent(
             name=rv.name,
             rv=rv,
-            shape=_shape(rv, known | _placeholders(free)),
+            shape=_shape(rv, known | placeholders(free)),
             density=terms[rv],
             transform=unconstraining(rv, transform),
             mass=prior_mass(rv, transform, variables),
@@ -161,12 +176,14 @@ def observations(
     """Describe the terms of the likelihood."""
 
     def rows(density: Variable) -> tuple[int, ...]:
-        return constant_values([density], known | _placeholders(free))[0].shape
+        return constant_values([density], known | placeholders(free))[0].shape
 
     observed = {}
     for rv in model.observed_RVs:
         values, density = known[rv], terms[rv]
-        plain = isinstance(rv.owner.op, RandomVariable) and not isinstance(rv.owner.op, CustomDistRV)
+        plain = isinstance(rv.owner.op, RandomVariable) and not isinstance(
+            rv.owner.op, CustomDistRV
+        )
         shape = values.shape[: density.ndim] if plain else rows(density)
         observed[rv.name] = Observation(rv.name, rv, values, density, shape)
     for name, density in likelihoods.items():

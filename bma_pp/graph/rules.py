@@ -22,7 +22,7 @@ from pytensor.tensor import basic, subtensor
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.extra_ops import CumOp
-from pytensor.tensor.linalg import Cholesky, SolveTriangular
+from pytensor.tensor.linalg import Cholesky, MatrixInverse, SolveTriangular
 from pytensor.tensor.math import Dot
 from pytensor.tensor.shape import Reshape, SpecifyShape
 
@@ -199,17 +199,28 @@ def _dot(op: Any, node: Apply, varies: Flags) -> Rule:
     return dot
 
 
-@rule.register(Cholesky)
-def _cholesky(op: Any, node: Apply, varies: Flags) -> Rule:
-    def factor(matrices: Array) -> Array:
+def _or_nan(function: Callable[[Array], Array]) -> Callable[..., Array]:
+    """Adapt a factorisation so that one bad matrix gives NaN and does not stop the others."""
+
+    def attempt(matrices: Array) -> Array:
         try:
-            return np.linalg.cholesky(matrices, upper=not op.lower)
+            return function(matrices)
         except np.linalg.LinAlgError:
             if matrices.ndim == 2:
                 return np.full(matrices.shape, np.nan)
-            return np.stack([factor(matrix) for matrix in matrices])
+            return np.stack([attempt(matrix) for matrix in matrices])
 
-    return _stacked(factor)
+    return _stacked(attempt)
+
+
+@rule.register(Cholesky)
+def _cholesky(op: Any, node: Apply, varies: Flags) -> Rule:
+    return _or_nan(lambda matrices: np.linalg.cholesky(matrices, upper=not op.lower))
+
+
+@rule.register(MatrixInverse)
+def _inverse(op: Any, node: Apply, varies: Flags) -> Rule:
+    return _or_nan(np.linalg.inv)
 
 
 @rule.register(SolveTriangular)
@@ -221,7 +232,9 @@ def _solve_triangular(op: Any, node: Apply, varies: Flags) -> Rule:
         result = np.empty(stack + right.shape[-2:])
         for i in range(size) if op.lower else reversed(range(size)):
             done = slice(0, i) if op.lower else slice(i + 1, size)
-            row = right[..., i, :] - (matrix[..., i : i + 1, done] @ result[..., done, :])[..., 0, :]
+            row = (
+                right[..., i, :] - (matrix[..., i : i + 1, done] @ result[..., done, :])[..., 0, :]
+            )
             result[..., i, :] = row if op.unit_diagonal else row / matrix[..., i, i, None]
         return result[..., 0] if op.b_ndim == 1 else result
 
@@ -230,5 +243,5 @@ def _solve_triangular(op: Any, node: Apply, varies: Flags) -> Rule:
 
 @rule.register(Blockwise)
 def _blockwise(op: Any, node: Apply, varies: Flags) -> Rule:
-    stacks = isinstance(op.core_op, Dot | Cholesky | SolveTriangular)
+    stacks = isinstance(op.core_op, Dot | Cholesky | MatrixInverse | SolveTriangular)
     return rule(op.core_op, node, varies) if stacks or not op.batch_ndim(node) else None

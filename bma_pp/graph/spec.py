@@ -1,8 +1,8 @@
 """A PyMC model, read once and audited, in the form that the estimators work on."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, wraps
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,11 @@ class Spec:
     known: Mapping[Variable, Any]
 
     @cached_property
+    def results(self) -> dict[Any, Any]:
+        """What has been worked out about this spec, by the function that did it."""
+        return {}
+
+    @cached_property
     def names(self) -> dict[Variable, str]:
         """The name of each free random variable."""
         return {latent.rv: name for name, latent in self.free.items()}
@@ -54,17 +59,32 @@ class Spec:
         """Return the names of the free variables that `outputs` depend on directly."""
         return {self.names[v] for v in reached(outputs, self.stops) if v in self.names}
 
+    @cached_property
+    def dependencies(self) -> dict[str, set[str]]:
+        """The free variables that each prior, likelihood and Potential reads."""
+        items = {**self.free, **self.observed}
+        terms = {name: item.density for name, item in items.items()} | dict(self.penalties)
+        return {name: self.reads(density) for name, density in terms.items()}
+
     def lineage(self, names: Iterable[str]) -> set[str]:
         """Return `names` with every free variable that their priors depend on."""
         found = set(names)
-        for name, latent in reversed(list(self.free.items())):
+        for name in reversed(list(self.free)):
             if name in found:
-                found |= self.reads(latent.density)
+                found |= self.dependencies[name]
         return found
 
     def constants(self, *outputs: Variable) -> list[Array]:
         """Evaluate variables that depend on no free variable."""
         return constant_values(outputs, self.known)
+
+    def shape_of(self, variable: Variable) -> tuple[int, ...]:
+        """Return the shape of any variable."""
+        return self.examples(variable)[0].shape
+
+    def examples(self, *outputs: Variable) -> list[Array]:
+        """Evaluate variables with every free variable at one, for the sake of their shapes."""
+        return constant_values(outputs, {**self.known, **reading.placeholders(self.free)})
 
     def program(self, outputs: Sequence[Variable]) -> Program:
         """Return a function from draws to `outputs`.
@@ -92,6 +112,16 @@ class Spec:
         totals = [x.reshape(len(x), -1).sum(axis=1) for x in self._priors(draws)]
         return dict(zip([*self.free, *self.penalties], totals, strict=True))
 
+    def log_joint(self, draws: Draws) -> Array:
+        """Return the log prior plus the log likelihood with its powers, ``(draws,)``."""
+        total = sum(self.log_prior(draws).values(), np.zeros(1))
+        for name, values in self.log_likelihood(draws).items():
+            power = self.observed[name].power
+            if power is not None:
+                values = np.where(power > 0, values, 0) * power
+            total = total + values.reshape(len(values), -1).sum(axis=1)
+        return total
+
     @cached_property
     def _likelihoods(self) -> Program:
         return self.program([observation.density for observation in self.observed.values()])
@@ -107,7 +137,9 @@ class Spec:
         for name, power in powers.items():
             before = observed[name].power
             spread = np.broadcast_to(np.asarray(power, float), observed[name].rows)
-            observed[name] = replace(observed[name], power=spread * (1 if before is None else before))
+            observed[name] = replace(
+                observed[name], power=spread * (1 if before is None else before)
+            )
         return replace(self, observed=observed)
 
     def part(self, free: Collection[str], observed: Collection[str]) -> "Spec":
@@ -120,10 +152,14 @@ class Spec:
 
     def relevant(self) -> "Spec":
         """Drop the variables that nothing observed depends on, since they integrate to one."""
-        terms = [*(item.density for item in self.observed.values()), *self.penalties.values()]
+        return self._relevant or self
+
+    @cached_property
+    def _relevant(self) -> "Spec | None":
+        read = [self.dependencies[name] for name in (*self.observed, *self.penalties)]
         odd = {name for name, latent in self.free.items() if latent.mass != "one"}
-        needed = self.lineage(self.reads(*terms) | odd)
-        return self if len(needed) == len(self.free) else self.part(needed, self.observed)
+        needed = self.lineage(odd.union(*read))
+        return None if len(needed) == len(self.free) else self.part(needed, self.observed)
 
     def complete(self, draws: Draws, count: int, rng: np.random.Generator) -> Draws:
         """Add draws of the variables that `relevant` dropped, from their priors."""
@@ -132,6 +168,18 @@ class Spec:
         values = Program(list(missing.values()), given, self.known)(draws, rng, count)
         whole = draws | dict(zip(missing, values, strict=True))
         return {name: whole[name] for name in self.free}
+
+
+def once_per_spec[T](function: Callable[[Spec], T]) -> Callable[[Spec], T]:
+    """Keep a function's result on the spec, so that it lasts as long as the spec does."""
+
+    @wraps(function)
+    def remembered(spec: Spec) -> T:
+        if function not in spec.results:
+            spec.results[function] = function(spec)
+        return spec.results[function]
+
+    return remembered
 
 
 def read_model(

@@ -15,6 +15,16 @@ from pytensor.graph.traversal import ancestors
 type Mass = Literal["one", "unknown", "infinite"]
 
 
+def family(rv: Variable | None) -> str:
+    """Return the name of a random variable's distribution, such as ``"Normal"``."""
+    return "" if rv is None else type(rv.owner.op).__name__.removesuffix("RV")
+
+
+def parameters(rv: Variable) -> list[Variable]:
+    """Return a distribution's parameters as PyMC stores them."""
+    return list(rv.owner.op.dist_params(rv.owner))
+
+
 def _default(rv: Variable) -> Any:
     return transforms._default_transform(rv.owner.op, rv)
 
@@ -45,7 +55,9 @@ def prior_mass(rv: Variable, transform: Any, variables: Collection[Variable]) ->
     `variables` are the model's own random variables; any other that `rv` reads is a component
     of its distribution.
     """
-    parts = [v.owner.op for v in ancestors(rv.owner.inputs, variables) if v.owner and v not in variables]
+    parts = [
+        v.owner.op for v in ancestors(rv.owner.inputs, variables) if v.owner and v not in variables
+    ]
     parts.append(rv.owner.op)
     if any(isinstance(op, FlatRV | HalfFlatRV) for op in parts):
         return "infinite"

@@ -1,0 +1,45 @@
+"""The cheapest method that is right: a closed form, then quadrature, then SMC."""
+
+from contextlib import suppress
+
+from bma_pp.blocks.block import NotConjugateError
+from bma_pp.estimators import exact, quadrature, smc
+from bma_pp.estimators.collapsed import Collapsed, collapse
+from bma_pp.estimators.estimate import Estimate, Settings
+from bma_pp.estimators.problem import Problem
+from bma_pp.graph.spec import Spec
+
+# A collapsed density has no gradient, which SMC needs when more than this many reals are left.
+_MOST_LEFT = 20
+# Sampling a block's variables beats solving for them at each point when that takes this long.
+_MOST_WORK = 30_000_000
+# With nothing integrated out, SMC is quicker than quadrature in three dimensions.
+_MOST_PLAIN = 2
+
+
+def _pays(found: Collapsed) -> bool:
+    left = sum(latent.size for latent in found.rest.free.values() if not latent.discrete)
+    taken = sum(found.spec.free[name].size for block in found.blocks for name in block.free)
+    few = left <= _MOST_LEFT or taken >= 5 * left
+    return bool(found.rest.free) and few and (found.work <= _MOST_WORK or taken > 300)
+
+
+def _integrate(problem: Problem, settings: Settings) -> Estimate:
+    few = problem.collapsed is not None or (~problem.target.discrete).sum() <= _MOST_PLAIN
+    if few and quadrature.suits(problem) and (result := quadrature.solve(problem, settings)):
+        return result
+    size = problem.target.size
+    counted = f"{size} parameters have" if size > 1 else "One parameter has"
+    return smc.solve(
+        problem, settings, f"{counted} no closed form: SMC refined by bridge sampling."
+    )
+
+
+def estimate(spec: Spec, settings: Settings) -> Estimate:
+    if exact.solve(spec) or not spec.relevant().free:
+        return exact.estimate(spec, settings)
+    found = collapse(spec)
+    if found is not None and _pays(found):
+        with suppress(NotConjugateError):
+            return _integrate(Problem.of(spec, found), settings)
+    return _integrate(Problem.of(spec), settings)

@@ -1,0 +1,80 @@
+"""Bridge sampling from posterior draws that the user already has.
+
+The draws start the chains, which then move on, so the tolerance does not depend on how many
+there are or on how well they mixed.
+
+Meng and Wong (1996), Simulating ratios of normalizing constants via a simple identity.
+"""
+
+import numpy as np
+
+from bma_pp.arrays import Array, Draws
+from bma_pp.errors import BmaError
+from bma_pp.estimators import exact, smc
+from bma_pp.estimators.estimate import Estimate, Settings
+from bma_pp.estimators.problem import Problem
+from bma_pp.graph.spec import Spec
+from bma_pp.graph.symmetry import folded
+from bma_pp.sampling.density import Meter
+from bma_pp.sampling.moves import Mover
+from bma_pp.sampling.proposal import Proposal
+
+_FEWEST_DRAWS = 100
+_MOST_CHAINS = 2000
+# The draws' mean log density may differ from the posterior's by this many of its sds.
+_DRIFT = 3.0
+
+
+def _points(problem: Problem, posterior: Draws | None, rng: np.random.Generator) -> Array:
+    if posterior is None:
+        raise BmaError("method='bridge' needs draws. Pass posterior=, the result of pm.sample.")
+    target, draws = problem.target, {}
+    for name, latent in target.spec.free.items():
+        if name not in posterior or posterior[name].shape[2:] != latent.shape:
+            raise BmaError(
+                f"posterior= has no draws of {name!r} with the shape {latent.shape}. Pass the "
+                "draws of this same model."
+            )
+        draws[name] = posterior[name].reshape(-1, *latent.shape)
+    points = target.unconstrain(draws)
+    if len(points) < (fewest := max(_FEWEST_DRAWS, 4 * target.size)):
+        raise BmaError(f"posterior= has {len(points)} draws, and needs {fewest}. Sample more.")
+    return points + target.discrete * rng.uniform(-0.5, 0.5, points.shape)
+
+
+def _foreign() -> BmaError:
+    return BmaError(
+        "the draws in posterior= are not from this model's posterior. Pass the draws of this "
+        "model and data, from a run that converged, or use method='auto'."
+    )
+
+
+def estimate(spec: Spec, settings: Settings) -> Estimate:
+    """Return the bridge estimate, or refuse if the draws do not fit the model."""
+    if not spec.relevant().free:
+        return exact.estimate(spec, settings)
+    rng, problem = np.random.default_rng(settings.seed), Problem.of(spec)
+    points = _points(problem, settings.posterior, rng)
+    symmetric = folded(problem.target, rng)
+    meter = Meter(symmetric or problem.target, settings.budget)
+    with np.errstate(all="ignore"):
+        count = min(len(points) // 2, max(int(_MOST_CHAINS / meter.weight), smc.population(meter)))
+        points = points[np.linspace(0, len(points) - 1, 2 * count).astype(int)]
+        given = meter.evaluate(symmetric.fold(points) if symmetric else points)
+        if not np.isfinite(given.log_density()).all():
+            raise _foreign()
+        halves, movers = [given[:count], given[count:]], [Mover(meter, rng), Mover(meter, rng)]
+        islands = [
+            mover.refresh(own, Proposal.fitted(meter, other.points, own.points, 1.0, 12), 1.0, 2)[0]
+            for mover, own, other in zip(movers, halves, halves[::-1], strict=True)
+        ]
+        polished = smc.polish(problem, meter, movers, islands, settings)
+        reached = meter.evaluate(polished.refined.points[:count]).log_density()
+    if abs(given.log_density().mean() - reached.mean()) > _DRIFT * reached.std() + 1e-6:
+        raise _foreign()
+    if cause := smc.doubt(polished, None):
+        raise smc.refusal(cause)
+    refined = polished.refined
+    draws, diagnostics, short = smc.finished(problem, meter, refined, settings, rng)
+    reason = f"Bridge sampling from the draws given.{short}"
+    return Estimate(refined.log_evidence, refined.error, "bridge", reason, draws, diagnostics)

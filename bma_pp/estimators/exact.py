@@ -1,0 +1,80 @@
+"""The evidence of a conjugate model, in closed form."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bma_pp.arrays import Draws
+from bma_pp.blocks.block import HeldOut, NotConjugateError
+from bma_pp.errors import BmaError
+from bma_pp.estimators.audit import divergence
+from bma_pp.estimators.collapsed import Collapsed, collapse
+from bma_pp.estimators.estimate import Estimate, Settings
+from bma_pp.graph.families import Families
+from bma_pp.graph.spec import Spec, once_per_spec
+
+
+@dataclass(frozen=True, eq=False)
+class ClosedForm:
+    """An exact evidence and posterior."""
+
+    spec: Spec
+    collapsed: Collapsed
+    log_evidence: float
+
+    def draw(self, count: int, rng: np.random.Generator) -> Draws:
+        """Return independent draws of all the free variables."""
+        return self.spec.complete(self.collapsed.draw({}, count, rng)[0], count, rng)
+
+    def held_out(self) -> HeldOut:
+        """Return each row's log density and mean given the other rows.
+
+        An observed variable with no closed form for them is left out.
+        """
+        found = self.collapsed.held_out({})
+        return {name: (density[0], mean[0]) for name, (density, mean) in found.items()}
+
+    def predictive(self, other: Spec, name: str, expected: bool) -> Any:
+        """Return the predictive of `name` in `other`, the same model on other rows.
+
+        It is a frozen SciPy distribution over the flattened cells, of a new observation or of
+        its `expected` value. It is None where there is no closed form.
+        """
+        for block in self.collapsed.blocks:
+            shapes = [(spec.free[n].shape for n in block.free) for spec in (self.spec, other)]
+            if name in block.observed and set(block.free) <= other.free.keys():
+                same = list(shapes[0]) == list(shapes[1])
+                with suppress(NotConjugateError), np.errstate(all="ignore"):
+                    return block.predictive(Families(other), name, expected) if same else None
+        return None
+
+
+@once_per_spec
+def solve(spec: Spec) -> ClosedForm | None:
+    """Return the closed form of a model, checked against its own density, or None."""
+    found = collapse(spec) or Collapsed(spec.relevant(), [])
+    if found.rest.free:
+        return None
+    value = float((found.log_marginal({}) + found.rest.log_joint({}))[0])
+    if value == np.inf and any(latent.mass == "infinite" for latent in spec.free.values()):
+        raise divergence(spec)
+    sound = np.isfinite(value) and found.verified({}, np.random.default_rng(0))
+    return ClosedForm(spec, found, value) if sound else None
+
+
+def estimate(spec: Spec, settings: Settings) -> Estimate:
+    """Return the exact evidence, or refuse if the model is not conjugate."""
+    solved = solve(spec)
+    if solved is None and not spec.relevant().free:
+        raise BmaError(
+            "the data have zero likelihood. Check that the observations are within the "
+            "likelihood's support, and that its parameters are valid."
+        )
+    if solved is None:
+        raise BmaError("it is not conjugate, so there is no exact evidence. Use method='auto'.")
+    reason = "The likelihood depends on no free variable."
+    if solved.collapsed.blocks:
+        reason = f"Closed form for {solved.collapsed.description}."
+    return Estimate(solved.log_evidence, 0.0, "exact", reason)

@@ -1,0 +1,39 @@
+"""The integral of a prior that a constraint, a transform or a Potential has left unnormalised."""
+
+from dataclasses import replace
+
+from bma_pp.errors import BmaError
+from bma_pp.estimators import automatic
+from bma_pp.estimators.estimate import Settings
+from bma_pp.graph.spec import Spec
+
+_FEW_DRAWS = 100
+
+
+def unnormalised(spec: Spec) -> Spec | None:
+    """Return the part of the prior that has a finite mass other than one, if any.
+
+    What is tied to an improper prior has no finite mass, and is taken as it is written.
+    """
+    terms = {name: spec.lineage(spec.dependencies[name]) for name in (*spec.free, *spec.penalties)}
+    odd = {n for n in terms if n in spec.penalties or spec.free[n].mass == "unknown"}
+    tied = {name for name, latent in spec.free.items() if latent.mass == "infinite"}
+    while joined := {name for name in odd if terms[name] & tied}:
+        odd -= joined
+        tied = tied.union(*(terms[name] for name in joined))
+    if not odd:
+        return None
+    penalties = {name: penalty for name, penalty in spec.penalties.items() if name in odd}
+    return replace(spec.part(set().union(*(terms[name] for name in odd)), ()), penalties=penalties)
+
+
+def log_prior_mass(spec: Spec, settings: Settings) -> tuple[float, float]:
+    """Return the log of the prior's integral, and its standard error."""
+    part = unnormalised(spec)
+    if part is None:
+        return 0.0, 0.0
+    try:
+        mass = automatic.estimate(part, replace(settings, seed=settings.seed + 1, draws=_FEW_DRAWS))
+    except BmaError as error:
+        raise BmaError(f"its prior could not be normalised: {error}") from error
+    return mass.log_evidence, mass.error

@@ -1,0 +1,53 @@
+"""The density that is left to integrate, and the way back from its points to a model's draws."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bma_pp.arrays import Array, Draws
+from bma_pp.blocks.block import NotConjugateError
+from bma_pp.errors import BmaError
+from bma_pp.estimators.collapsed import Collapsed
+from bma_pp.graph.spec import Spec
+from bma_pp.graph.target import Target
+
+MOST_DIMENSIONS = 2000
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """A model, perhaps with its conjugate blocks integrated out."""
+
+    spec: Spec
+    target: Target
+    collapsed: Collapsed | None
+
+    @classmethod
+    def of(cls, spec: Spec, collapsed: Collapsed | None = None) -> "Problem":
+        left = spec.relevant() if collapsed is None else collapsed.rest
+        if (size := sum(latent.size for latent in left.free.values())) > MOST_DIMENSIONS:
+            raise BmaError(
+                f"it has {size:,} parameters that cannot be integrated exactly, and the limit is "
+                f"{MOST_DIMENSIONS:,}. Marginalise some, or compare by LOO with pm.sample."
+            )
+        if collapsed is None:
+            return cls(spec, Target(left), None)
+        return cls(spec, Target(left, collapsed.log_marginal, collapsed.work), collapsed)
+
+    @property
+    def description(self) -> str:
+        """The start of a sentence on how the evidence was found."""
+        if self.collapsed is None:
+            return ""
+        return f"Integrated {self.collapsed.description} exactly. "
+
+    def completed(self, draws: Draws, rng: np.random.Generator) -> Draws:
+        """Add the variables that were integrated out to shuffled draws of the others."""
+        count = max(map(len, draws.values()))
+        order: Array = rng.permutation(count)
+        draws = {name: values[order] for name, values in draws.items()}
+        if self.collapsed is not None:
+            if not self.collapsed.verified(draws, rng):
+                raise NotConjugateError
+            draws = self.collapsed.draw(draws, count, rng)[0]
+        return self.spec.complete(draws, count, rng)

@@ -1,0 +1,121 @@
+"""Quadrature or a sum over the few variables that are left when conjugate blocks are removed."""
+
+from math import prod
+
+import numpy as np
+
+from bma_pp.arrays import Array
+from bma_pp.blocks.block import NotConjugateError
+from bma_pp.errors import BmaError
+from bma_pp.estimators import exact, smc
+from bma_pp.estimators.audit import check_converges
+from bma_pp.estimators.collapsed import collapse, listed
+from bma_pp.estimators.estimate import Estimate, Settings
+from bma_pp.estimators.problem import Problem
+from bma_pp.graph.integers import integer_ranges
+from bma_pp.graph.spec import Spec
+from bma_pp.sampling import lattice
+from bma_pp.sampling.density import Meter, Particles
+from bma_pp.sampling.scouting import climb, scout
+from bma_pp.sampling.student import log_sum
+from bma_pp.sampling.tempering import resample, temper
+
+MOST_REAL = 3
+_MOST_STATES = 300_000
+_MOST_UNBOUNDED = 2
+_MOST_NODES = 400_000
+_PARTICLES, _SCAN = 200, 4000
+_AIM, _LEAST_ERROR = 2e-4, 1e-6
+# Roughly the nodes that each real dimension multiplies a lattice by.
+_NODES_ACROSS = 30
+
+
+def _states(ranges: list[range]) -> Array:
+    return np.stack(np.meshgrid(*ranges, indexing="ij"), axis=-1).reshape(-1, len(ranges))
+
+
+def _finite_ranges(problem: Problem) -> list[range] | None:
+    ranges = integer_ranges(problem.target.spec)
+    return None if None in ranges else [each for each in ranges if each is not None]
+
+
+def suits(problem: Problem) -> bool:
+    """Say whether few enough variables are left."""
+    discrete, ranges = problem.target.discrete, _finite_ranges(problem)
+    real = int((~discrete).sum())
+    if ranges is None:
+        return discrete.sum() <= _MOST_UNBOUNDED and len(discrete) <= MOST_REAL
+    return real <= MOST_REAL and prod(map(len, ranges)) * _NODES_ACROSS**real <= _MOST_STATES
+
+
+def _summed(
+    meter: Meter, states: Array, count: int, rng: np.random.Generator
+) -> tuple[float, Array]:
+    masses = meter.evaluate(states.astype(float)).log_density()
+    return float(log_sum(masses)), states[resample(masses, count, rng)].astype(float)
+
+
+def _integrated(
+    problem: Problem, meter: Meter, settings: Settings, rng: np.random.Generator
+) -> tuple[float, float, Array] | None:
+    """Explore by tempering from the prior and from far beyond it, then sum over a lattice."""
+    scan = int(_SCAN / meter.weight)
+    run = temper(meter, _PARTICLES, rng, first=scan)
+    posterior = Particles.joined(run.islands).points
+    check_converges(problem.spec, meter.density, posterior)
+    runs = [each for each in (run, scout(meter, rng, scan)) if each]
+    seen = [part.points for each in runs for part in (each.visited, *each.islands)]
+    if ranges := _finite_ranges(problem):
+        states = _states(ranges)
+        seen.append(posterior[rng.integers(len(posterior), size=len(states))])
+        seen[-1][:, meter.density.discrete] = states
+    witnesses = meter.evaluate(np.vstack(seen))
+    witnesses = witnesses[np.isfinite(witnesses.log_density())]
+    early = witnesses[: sum(map(len, seen[: 3 * len(runs)]))]
+    witnesses = Particles.joined([witnesses, climb(meter, early, rng)])
+    settings.report("quadrature")
+    most = min(_MOST_NODES, meter.left) / meter.weight**0.5
+    found = lattice.integrate(meter, posterior, witnesses, min(_AIM, settings.tolerance), most)
+    if found is None:
+        return None
+    grid, error = found
+    gaps = [(each.log_evidence - grid.log_total) / smc.allowance(each) for each in runs]
+    if max(gaps) > 1:
+        return None
+    return grid.log_total, max(error, _LEAST_ERROR), grid.draw(settings.draws, rng)
+
+
+def solve(problem: Problem, settings: Settings) -> Estimate | None:
+    """Return the estimate, or None if the integrand is too rough for the rule to converge."""
+    rng, target = np.random.default_rng(settings.seed), problem.target
+    meter, ranges = Meter(target, settings.budget), _finite_ranges(problem)
+    with np.errstate(all="ignore"):
+        if target.discrete.all() and ranges:
+            value, points = _summed(meter, _states(ranges), settings.draws, rng)
+            found = (value, 0.0, points) if np.isfinite(value) else None
+        else:
+            found = _integrated(problem, meter, settings, rng)
+    if found is None:
+        return None
+    value, error, points = found
+    verb = "Summed" if target.discrete.all() else "Quadrature"
+    reason = f"{problem.description}{verb} over {listed(list(target.spec.free))}."
+    draws = problem.completed(target.constrain(points), rng)
+    return Estimate(value, error, "quadrature", reason, draws, {"evaluations": meter.evaluations})
+
+
+def estimate(spec: Spec, settings: Settings) -> Estimate:
+    """Return the evidence by quadrature, or refuse if the model does not suit it."""
+    if exact.solve(spec):
+        return exact.estimate(spec, settings)
+    try:
+        problem = Problem.of(spec, collapse(spec))
+        result = solve(problem, settings) if suits(problem) else None
+    except NotConjugateError:
+        result = None
+    if result is None:
+        raise BmaError(
+            f"quadrature needs a smooth integrand in at most {MOST_REAL} real parameters, once "
+            "the conjugate ones are integrated out, and it has none. Use method='auto'."
+        )
+    return result

@@ -1,0 +1,201 @@
+"""The terms of a model whose distributions can take part in a conjugate block."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+
+from bma_pp.arrays import Array
+from bma_pp.graph.expansion import Expander
+from bma_pp.graph.polynomial import Polynomial
+from bma_pp.graph.spec import Spec
+from bma_pp.graph.supports import family, parameters
+
+_GAUSSIAN = ("Normal", "MvNormal", "ZeroSumNormal", "RandomWalk", "Flat")
+_POSITIVE = ("Gamma", "InvGamma", "Exponential", "HalfFlat")
+_SIMPLEX = ("Beta", "Dirichlet")
+# Where the conjugate parameter stands among each likelihood's parameters.
+_COUNTS = {
+    "Poisson": 0,
+    "Exponential": 0,
+    "Gamma": 1,
+    "Bernoulli": 0,
+    "Geometric": 0,
+    "Binomial": 1,
+    "NegBinomial": 1,
+    "Categorical": 0,
+    "Multinomial": 1,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Residual:
+    """Standard normal cells, ``value``, made from deviations whose root precision is `scale`."""
+
+    value: Polynomial
+    scale: Polynomial
+
+
+@dataclass(frozen=True, eq=False)
+class GaussianTerm:
+    """A Gaussian prior or likelihood. A flat prior has no residuals."""
+
+    family: str
+    residuals: tuple[Residual, ...]
+
+    @property
+    def linear(self) -> list[Polynomial]:
+        return [residual.value for residual in self.residuals]
+
+    @property
+    def others(self) -> set[Hashable]:
+        return {atom for residual in self.residuals for atom in residual.scale.atoms}
+
+
+@dataclass(frozen=True, eq=False)
+class CountTerm:
+    """A likelihood in a rate or a probability, with its number of trials or shape, if any."""
+
+    family: str
+    parameter: Polynomial
+    size: Variable | None
+
+    @property
+    def linear(self) -> list[Polynomial]:
+        return [self.parameter]
+
+    @property
+    def others(self) -> set[Hashable]:
+        return set() if self.size is None else {self.size}
+
+
+class Families:
+    """Reads the terms of one model.
+
+    Attributes
+    ----------
+    gaussian_atoms, positive_atoms, simplex_atoms
+        The atom that stands for each free variable whose prior is of that kind, and its name.
+        A flat prior on a logarithm counts as positive, through its exponential.
+    """
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+        self.expander = Expander(spec)
+        plain = {
+            latent.rv: name
+            for name, latent in spec.free.items()
+            if latent.mass == "one" or (latent.mass == "infinite" and self._is_plainly_flat(name))
+        }
+        flat = {rv: pt.exp(rv) for rv in plain if family(rv) == "Flat"}
+        self.gaussian_atoms = {rv: n for rv, n in plain.items() if family(rv) in _GAUSSIAN}
+        self.positive_atoms = {rv: n for rv, n in plain.items() if family(rv) in _POSITIVE}
+        self.positive_atoms |= {exponential: plain[rv] for rv, exponential in flat.items()}
+        self.simplex_atoms = {rv: n for rv, n in plain.items() if self._is_simplex(rv)}
+        self.expander.exponentials.update(flat)
+        self.expander.wanted.update(self.gaussian_atoms, self.positive_atoms, self.simplex_atoms)
+        self._gaussian: dict[str, GaussianTerm | None] = {}
+        self._coordinates: dict[str, Variable] = {}
+        for rv in [rv for rv in self.gaussian_atoms if family(rv) == "ZeroSumNormal"]:
+            self._restate_zero_sum(rv)
+
+    def _is_plainly_flat(self, name: str) -> bool:
+        latent = self.spec.free[name]
+        default = {"Flat": "NoneType", "HalfFlat": "LogTransform"}.get(family(latent.rv))
+        return type(latent.transform).__name__ == default
+
+    def _is_simplex(self, rv: Variable) -> bool:
+        if family(rv) != "Uniform":
+            return family(rv) in _SIMPLEX
+        lower, upper = (self.expander.fixed(bound) for bound in parameters(rv))
+        return bool(np.all(lower == 0) and np.all(upper == 1))
+
+    def _restate_zero_sum(self, rv: Variable) -> None:
+        """PyMC's transform is orthonormal, so its coordinates are independent normals."""
+        name = self.gaussian_atoms.pop(rv)
+        transform = self.spec.free[name].transform
+        self._coordinates[name] = coordinates = transform.forward(rv)
+        self.gaussian_atoms[coordinates] = name
+        self.expander.wanted.add(coordinates)
+        self.expander.restate(rv, coordinates, transform.backward(coordinates))
+
+    def value(self, name: str) -> Polynomial:
+        """Return a free variable in terms of its atom."""
+        return self.expander(self.spec.free[name].rv)
+
+    def gaussian(self, name: str) -> GaussianTerm | None:
+        """Return the named prior or likelihood, if it is Gaussian."""
+        if name not in self._gaussian:
+            self._gaussian[name] = self._read_gaussian(name)
+        return self._gaussian[name]
+
+    def _read_gaussian(self, name: str) -> GaussianTerm | None:
+        item = self.spec.free.get(name) or self.spec.observed.get(name)
+        if item is None or item.rv is None:
+            return None
+        kind, value = family(item.rv), self._coordinates.get(name, item.rv)
+        observed = name in self.spec.observed
+        if kind not in _GAUSSIAN and not (observed and kind == "LogNormal"):
+            return None
+        given = parameters(item.rv)
+        match kind:
+            case "Flat" if not observed:
+                residuals = []
+            case "Normal":
+                residuals = [self._normal(self.expander(value), *given)]
+            case "LogNormal":
+                residuals = [self._normal(self.expander(pt.log(value)), *given)]
+            case "ZeroSumNormal" if name in self._coordinates:
+                residuals = [self._normal(self.expander(value), pt.constant(0.0), given[0])]
+            case "MvNormal":
+                residuals = [self._multivariate(value, *given)]
+            case "RandomWalk" if all(family(part) == "Normal" for part in given[:2]):
+                residuals = self._walk(value, *given[:2])
+            case _:
+                return None
+        valid = all(_is_positive(residual.scale) for residual in residuals)
+        return GaussianTerm(kind, tuple(residuals)) if valid else None
+
+    def _normal(self, value: Polynomial, mean: Variable, sd: Variable) -> Residual:
+        scale = self.expander.reciprocal(sd)
+        if not scale.single:
+            scale = self.expander.atom(pt.reciprocal(sd))
+        whitened = (value - self.expander(mean)) * scale
+        return Residual(whitened, scale.broadcast(whitened.shape))
+
+    def _multivariate(self, value: Variable, mean: Variable, covariance: Variable) -> Residual:
+        root = self.expander.product(pt.linalg.inv(pt.linalg.cholesky(covariance)))
+        deviation = (self.expander(value) - self.expander(mean)).viewed(lambda x: x[..., None])
+        whitened = (root @ deviation).viewed(lambda x: x[..., 0])
+        scale = root.rearranged(lambda x: np.diagonal(x, axis1=-2, axis2=-1))
+        return Residual(whitened, scale.broadcast(whitened.shape))
+
+    def _walk(self, value: Variable, start: Variable, step: Variable) -> list[Residual]:
+        pieces = {start: value[..., :1], step: value[..., 1:] - value[..., :-1]}
+        return [
+            self._normal(self.expander(piece), *map(pt.shape_padright, parameters(rv)))
+            for rv, piece in pieces.items()
+        ]
+
+    def count(self, name: str) -> CountTerm | None:
+        """Return the named likelihood, if it is in a rate or a probability."""
+        rv = self.spec.observed[name].rv if name in self.spec.observed else None
+        kind = family(rv)
+        if kind not in _COUNTS:
+            return None
+        given = parameters(rv)
+        conjugate = given.pop(_COUNTS[kind])
+        read = self.expander.reciprocal if kind in ("Exponential", "Gamma") else self.expander
+        return CountTerm(kind, read(conjugate), given[0] if given else None)
+
+    def prior(self, name: str) -> tuple[str, list[Variable]]:
+        """Return the family of a free variable's prior, and its parameters."""
+        rv = self.spec.free[name].rv
+        return family(rv), parameters(rv)
+
+
+def _is_positive(scale: Polynomial) -> bool:
+    coefficient: Array = scale.products[0].coefficient
+    return bool(np.all((coefficient > 0) & (coefficient < np.inf)))

@@ -1,0 +1,48 @@
+"""Telling where a density is undefined from where it is merely zero."""
+
+import numpy as np
+from pymc.logprob.utils import CheckParameterValue
+from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors, toposort
+
+from bma_pp.arrays import Array, Draws
+from bma_pp.graph.spec import Spec
+from bma_pp.graph.supports import parameters
+
+
+def _any(values: Array) -> Array:
+    return values.reshape(len(values), -1).any(axis=1)
+
+
+def _overflowed(spec: Spec, rv: Variable | None, density: Variable, draws: Draws) -> Array:
+    """Find the draws whose parameters left the range of floating point on the way."""
+    roots = [density] if rv is None else parameters(rv)
+    steps = [x for x in ancestors(roots, spec.stops) if getattr(x.type, "dtype", "") == "float64"]
+    steps = [x for x in steps if spec.reads(x) and (x in spec.stops or not _is_simulated(spec, x))]
+    found = np.zeros(1, bool)
+    for step, values in zip(steps, spec.program(steps)(draws), strict=True):
+        vanished = step in roots or step in spec.names
+        found = found | _any(np.isinf(values) | (vanished & (abs(values) < 1e-300)))
+    return found
+
+
+def _is_simulated(spec: Spec, variable: Variable) -> bool:
+    inputs = ancestors([variable], spec.stops)
+    return any(type(x.type).__name__ == "RandomGeneratorType" for x in inputs)
+
+
+def undefined(spec: Spec, name: str, draws: Draws) -> tuple[Array, str]:
+    """Return the draws for which a prior or likelihood is undefined, and what is wrong."""
+    item = spec.free.get(name) or spec.observed[name]
+    nodes = toposort([item.density], spec.stops)
+    checks = [node for node in nodes if isinstance(node.op, CheckParameterValue)]
+    conditions = [(node.op.msg, condition) for node in checks for condition in node.inputs[1:]]
+    program = spec.program([item.density, *(condition for _, condition in conditions)])
+    parts = [[_any(np.isnan(x)), *(~_any(c) for c in met)] for x, *met in program.chunks(draws)]
+    failures = np.hstack(parts)
+    bad = failures.any(axis=0)
+    if bad.any():
+        failing = {other: values[bad] for other, values in draws.items()}
+        bad[bad] = ~_overflowed(spec, item.rv, item.density, failing)
+    causes = ["is NaN", *(f"is undefined, because it needs {message}" for message, _ in conditions)]
+    return bad, causes[int(failures[:, bad].sum(axis=1).argmax())]

@@ -1,0 +1,1 @@
+"""Integrating a density on real vectors: tempering, bridge sampling and lattice sums."""

@@ -1,0 +1,171 @@
+"""Fitting a Student-t mixture to particles, by splitting components while that pays."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from bma_pp.arrays import Array
+from bma_pp.sampling.student import Component, Mixture, log_radial, log_sum
+
+_TAILS = (2.0, 4.0, 8.0, 16.0, 40.0, 150.0)
+_CHECKED_POINTS = 1000
+# The share of a normal's variance that lies between its two halves is 2 / pi.
+_CLEARLY_TWO = 0.72
+_MANY_DIMENSIONS = 25
+
+
+def _working_nu(size: int) -> float:
+    return 4.0 + size
+
+
+def _root(deviations: Array, floor: Array) -> Array:
+    """Return the root of a scatter matrix by QR, which keeps the thinnest ridge."""
+    return np.linalg.qr(np.vstack([deviations, np.diag(floor)]), mode="r")
+
+
+def _floor(points: Array) -> Array:
+    """Return a least scale for each coordinate, a little above its rounding error."""
+    return np.maximum(1e-13 * np.median(abs(points), axis=0), 1e-150)
+
+
+def _improved(mixture: Mixture, points: Array, floor: Array, tied: bool = False) -> Mixture:
+    """Take one step of the EM algorithm, dropping components that have too few points."""
+    distances = mixture.distances(points)
+    terms = mixture.log_terms(distances)
+    shares = np.nan_to_num(np.exp(terms - log_sum(terms)))
+    parts = []
+    for share, distance in zip(shares, distances, strict=True):
+        if share.sum() >= min(3 if tied else mixture.size + 3, len(points) / len(shares)) - 1e-6:
+            near = share > 1e-4
+            weights = share[near] * (mixture.nu + mixture.size) / (mixture.nu + distance[near])
+            centre = weights @ points[near] / weights.sum()
+            parts.append((share.sum(), centre, (points[near] - centre) * np.sqrt(weights)[:, None]))
+    total = sum(count for count, _, _ in parts)
+    if tied:
+        roots = [_root(np.vstack([part[2] for part in parts]) / np.sqrt(total), floor)] * len(parts)
+    else:
+        roots = [_root(deviations / np.sqrt(count), floor) for count, _, deviations in parts]
+    components = [Component(p[0] / total, p[1], r) for p, r in zip(parts, roots, strict=True)]
+    return replace(mixture, components=components) if components else mixture
+
+
+def _diagonal(points: Array, floor: Array) -> Component:
+    low, centre, high = np.quantile(points, [0.16, 0.5, 0.84], axis=0)
+    scale = np.where(high > low, (high - low) / 2, points.std(axis=0))
+    return Component(1.0, centre, np.diag(np.maximum(scale, floor)))
+
+
+def _best_cut(points: Array, component: Component) -> tuple[Array, float]:
+    """Return the two-way split, along one direction, that explains most of that one's variance."""
+    white = component.whiten(points).clip(-6, 6)
+    radii = np.einsum("ij,ij->i", white, white)
+    # Directions with unusual fourth moments are where the clusters are.
+    directions = np.linalg.eigh((white.T * radii) @ white)[1][:, [0, -1]]
+    axes = ((points - component.centre) / np.linalg.norm(component.root, axis=0)).clip(-6, 6)
+    views = np.hstack([axes, white @ directions, axes @ np.linalg.eigh(axes.T @ axes)[1][:, -1:]])
+    views -= views.mean(axis=0)
+    ordered, count = np.sort(views, axis=0), len(points)
+    below = np.arange(1, count)[:, None]
+    explained = np.cumsum(ordered, axis=0)[:-1] ** 2 / (below * (count - below))
+    explained /= views.var(axis=0) + 1e-300
+    place, view = np.unravel_index(explained.argmax(), explained.shape)
+    return views[:, view] > ordered[place, view], float(explained[place, view])
+
+
+def _split(points: Array, whole: Component, floor: Array, copies: float) -> Mixture | None:
+    """Return two components for these points, if they fit better than chance would."""
+    count, size = points.shape
+    if count < copies * (2 * size + 20):
+        return None
+    side, explained = _best_cut(points, whole)
+    fewest = min(side.sum(), (~side).sum())
+    if fewest < 3 or (size > _MANY_DIMENSIONS and explained < _CLEARLY_TWO):
+        return None
+    tied = bool(fewest < copies * max(2 * size + 4, size**2 / 8))
+    nu, halves = _working_nu(size), [points[side], points[~side]]
+    deviations = [half - half.mean(axis=0) for half in halves]
+    groups = [np.vstack(deviations)] * 2 if tied else deviations
+    roots = [_root(group / np.sqrt(len(group)), floor) for group in groups]
+    pieces = zip(halves, roots, strict=True)
+    pair = Mixture([Component(len(x) / count, x.mean(axis=0), root) for x, root in pieces], nu)
+    for _ in range(4):
+        pair = _improved(pair, points, floor, tied)
+    single = _improved(Mixture([replace(whole, weight=1.0)], nu), points, floor)
+    gain = (pair.log_density(points) - single.log_density(points)).sum()
+    parameters = 1 + size + (not tied) * size * (size + 1) / 2
+    paid = gain > max(1.5 * copies * parameters + 2, 0.01 * count)
+    return pair if paid and len(pair.components) == 2 else None
+
+
+def _grown(points: Array, whole: Component, floor: Array, most: int) -> list[Component]:
+    copies = len(points) / len(np.unique(points[:, 0]))
+    settled, pending = [], [(whole, points)]
+    while pending:
+        component, own = pending.pop(0)
+        room = len(settled) + len(pending) + 2 <= most
+        pair = _split(own, component, floor, copies) if room else None
+        if pair is None:
+            settled.append(component)
+            continue
+        labels = pair.log_terms(pair.distances(own)).argmax(axis=0)
+        for label, child in enumerate(pair.components):
+            weight = child.weight * component.weight
+            pending.append((replace(child, weight=weight), own[labels == label]))
+    return settled
+
+
+def _from_gradients(points: Array, gradients: Array, diagonal: Component) -> Component:
+    """Return the geometric mean of the covariance and the inverse covariance of the gradients.
+
+    That is exact for a Gaussian however few the points, where the covariance alone needs many
+    times the square of the dimension (Seyboldt, Carlson & Carpenter 2026).
+    """
+    scale, count = diagonal.root.diagonal(), len(points)
+    x, g = (points - points.mean(axis=0)) / scale, gradients * scale
+    ridge = np.full(len(scale), 1e-8)
+    left, right = (_root(a / np.sqrt(count), ridge) for a in (x, g - g.mean(axis=0)))
+    vectors, values, _ = np.linalg.svd(left @ right.T)
+    factor = (vectors / np.sqrt(values)).T @ left
+    shift = factor.T @ (factor @ g.mean(axis=0)) * scale
+    return Component(1.0, points.mean(axis=0) + shift, np.linalg.qr(factor, mode="r") * scale)
+
+
+def _calibrated(components: Sequence[Component], points: Array) -> tuple[float, Mixture]:
+    """Choose the tails and a common widening on points that the fit has not seen."""
+    mixture = Mixture(components, 1.0)
+    distances, size = mixture.distances(points), mixture.size
+    heights = np.array([[component.log_height] for component in components])
+
+    def score(nu: float, widening: float) -> float:
+        terms = heights + log_radial(distances / widening**2, nu, size)
+        return float(
+            np.nan_to_num(log_sum(terms), nan=-1e9).clip(-1e9).mean() - size * np.log(widening)
+        )
+
+    widening = float(np.sqrt(np.median(distances.min(axis=0)) / (size - 0.55)))
+    widening = widening if 0 < widening < np.inf else 1.0
+    trials = [(nu, widening * k) for nu in _TAILS for k in (1.0, 1 - 0.5 / (nu + 2))]
+    best, nu, widening = max((score(*trial), *trial) for trial in trials)
+    return best, Mixture([replace(c, root=c.root * widening) for c in components], nu)
+
+
+def fit_mixture(points: Array, gradients: Array | None, unseen: Array, most: int) -> Mixture:
+    """Return the mixture of at most `most` components that best describes the `unseen` points."""
+    floor, size = _floor(points), points.shape[1]
+    diagonal = _diagonal(points, floor)
+    single = Mixture([diagonal], _working_nu(size))
+    for _ in range(2):
+        single = _improved(single, points, floor)
+    whole = single.components[0]
+    grown = Mixture(_grown(points, whole, floor, most), single.nu)
+    candidates = [grown.components]
+    if len(grown.components) > 2 and size <= _MANY_DIMENSIONS:
+        candidates.append(_improved(_improved(grown, points, floor), points, floor).components)
+    if size > 5:
+        sample = Component(1.0, points.mean(axis=0), np.diag(np.maximum(points.std(axis=0), floor)))
+        candidates += [[diagonal], [sample]]
+    if gradients is not None:
+        candidates.append([_from_gradients(points, gradients, diagonal)])
+    unseen = unseen[:: 1 + len(unseen) // (_CHECKED_POINTS + 1)]
+    return max((_calibrated(c, unseen) for c in candidates), key=lambda pair: pair[0])[1]

@@ -1,0 +1,113 @@
+"""Bridging in rounds, with better proposals and more draws, until an error is reached."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bma_pp.arrays import Array
+from bma_pp.sampling.bridging import Bridged, pooled, run_round, side_by_side
+from bma_pp.sampling.density import Meter, Particles
+from bma_pp.sampling.moves import Mover
+from bma_pp.sampling.proposal import Proposal
+
+_COMPONENTS = 30
+_FIRST_DRAWS = 16_000
+_MOST_STEPS = 256
+_POOL_CELLS = 3_000_000
+_SURPRISE = 3.5
+
+
+@dataclass(frozen=True, eq=False)
+class Refined:
+    """
+    Attributes
+    ----------
+    replicates
+        Each island's estimate.
+    agreed
+        Whether the islands, and early and late rounds, agree within their errors.
+    points
+        Posterior draws, with the least dependent first.
+    offers
+        The log importance weights of the last round's proposals.
+    """
+
+    log_evidence: float
+    error: float
+    replicates: Array
+    agreed: bool
+    points: Array
+    offers: Array
+    acceptance: float
+
+
+def _differ(first: Bridged, second: Bridged) -> bool:
+    allowed = _SURPRISE * np.hypot(first.error, second.error) + 1e-6
+    return not abs(first.log_evidence - second.log_evidence) <= allowed < np.inf
+
+
+def _summary(history: Sequence[Sequence[Bridged]]) -> tuple[list[Bridged], bool]:
+    """Pool each island's rounds since the last one that the later ones contradict."""
+    start = len(history) - 1
+    while start > 1 and not _differ(
+        side_by_side(history[start - 1]),
+        side_by_side([pooled(rounds) for rounds in zip(*history[start:], strict=True)]),
+    ):
+        start -= 1
+    islands = [pooled(rounds) for rounds in zip(*history[start:], strict=True)]
+    steady = start < len(history) - 1 or len(history) == 1
+    steady = steady or not _differ(side_by_side(history[-2]), side_by_side(history[-1]))
+    return islands, steady and not _differ(*islands)
+
+
+def refine(
+    meter: Meter,
+    movers: Sequence[Mover],
+    islands: Sequence[Particles],
+    hints: Array | None,
+    aim: float,
+    draws: int,
+    report: Callable[[str], None],
+) -> Refined:
+    """Bridge two islands of posterior particles until the error is `aim` or the budget is spent.
+
+    `hints` are points from other modes, if any are suspected, for the first proposals to cover.
+    """
+    count, size = islands[0].points.shape
+    pool = min(max(4000, 3 * size**2), _POOL_CELLS // size) / min(meter.weight, 4)
+    kept = int(np.ceil(max(pool, draws / 2) / count))
+    steps = int(np.ceil(max(_FIRST_DRAWS / meter.weight, 1.5 * draws) / (2 * count)))
+    pools = [x.points if hints is None else np.vstack([x.points, hints]) for x in islands]
+    history: list[list[Bridged]] = []
+    while True:
+        before = meter.evaluations
+        proposals = [
+            Proposal.fitted(meter, pools[1 - i], pools[i], 1.0, _COMPONENTS) for i in (0, 1)
+        ]
+        rounds = [
+            run_round(*each, steps, kept) for each in zip(movers, islands, proposals, strict=True)
+        ]
+        islands = [item.states[0] for item in rounds]
+        pools = [Particles.joined(item.states).points for item in rounds]
+        history.append([item.estimate for item in rounds])
+        replicates, agreed = _summary(history)
+        whole, acceptance = side_by_side(replicates), np.mean([item.acceptance for item in rounds])
+        report(f"bridging ±{whole.error:.2g}")
+        # Chains that jump seldom may still be leaving their start, which a second round shows.
+        settled = len(history) > 1 or (acceptance > 0.5 and hints is None)
+        cost = (meter.evaluations - before) / steps
+        if (settled and agreed and whole.error <= aim) or (settled and meter.left < cost * 8):
+            break
+        needed = steps * 1.2 * np.nan_to_num((whole.error / aim) ** 2 - (len(history) > 1), nan=4)
+        steps = int(np.clip(min(needed, 3 * steps, meter.left / cost), min(steps, 8), _MOST_STEPS))
+    states = [part for pair in zip(*(item.states for item in rounds), strict=True) for part in pair]
+    return Refined(
+        whole.log_evidence,
+        whole.error,
+        np.array([item.log_evidence for item in replicates]),
+        agreed,
+        Particles.joined(states).points,
+        np.concatenate([item.offers for item in rounds]),
+        float(acceptance),
+    )
