@@ -230,5 +230,4 @@ def _notes(comparison: "Comparison", sweeps: Mapping[str, ByWidth]) -> list[str]
     notes += [f"At some widths {name!r} was refused: {why}" for name, why in dict(refused).items()]
     if any(fit.method == "bic" for fit in comparison.fits.values()):
         notes.append("BIC ignores the parameters' priors, so it does not change with their width.")
-    labelled = (fit for fit in comparison.fits.values() if fit.improper or np.isnan(fit.error))
-    return notes + list(dict.fromkeys(fit.notes[0] for fit in labelled if fit.notes))
+    return notes + list(dict.fromkeys(x for fit in comparison.fits.values() for x in fit.caveats))

@@ -21,7 +21,7 @@ from bma_pp.graph.moments import defining_graphs
 from bma_pp.graph.spec import Spec
 from bma_pp.graph.target import Target
 
-_DIFFERENCE, _RANK = 1e-5, 1e-8
+_DIFFERENCE = 3e-5
 
 
 def criterion(spec: Spec, settings: Settings, starts: Draws | None = None) -> tuple[float, int]:
@@ -38,9 +38,8 @@ def criterion(spec: Spec, settings: Settings, starts: Draws | None = None) -> tu
         points = target.unconstrain(starts)
         points = points[np.argsort(-likelihood(points))[:3]]
     peak = _maximum(likelihood, points)
-    # Away from the maximum, which may lie on an edge where the map loses rank.
-    generic = np.clip(peak.point, -1, 1) / 2 + rng.uniform(-0.3, 0.3, target.size)
-    count = max(_rank(relevant, target, point) for point in (generic, *points[-1:]))
+    # Not at the maximum, which may lie on an edge where the map loses rank.
+    count = _rank(relevant, target, points[points.any(axis=1)][:3])
     return float(count * np.log(rows) - 2 * peak.value), count
 
 
@@ -64,7 +63,7 @@ def _rows(spec: Spec, name: str) -> float:
             "Give it a term for each row, without summing."
         )
     whole = is_correlated(spec, name) or not item.rows
-    return np.size(item.values) if whole else prod(item.rows)
+    return np.asarray(item.values).size if whole else prod(item.rows)
 
 
 def _log_likelihood(spec: Spec, target: Target) -> Objective:
@@ -99,14 +98,25 @@ def _maximum(likelihood: Objective, starts: Array) -> Peak:
     return bounded[0]
 
 
-def _rank(spec: Spec, target: Target, point: Array) -> int:
-    steps = np.diag(_DIFFERENCE * np.maximum(np.abs(point), 1))
+def _rank(spec: Spec, target: Target, points: Array) -> int:
+    """The highest rank at some random points, counting only what exceeds the differences' error."""
     program = spec.program(defining_graphs(spec))
-    up, down = (program(target.constrain(point + sign * steps)) for sign in (1, -1))
-    with np.errstate(all="ignore"):
-        parts = [(a - b).reshape(len(a), -1) for a, b in zip(up, down, strict=True)]
-        slopes = np.nan_to_num(np.hstack(parts), posinf=0, neginf=0)
-    for axis in (0, 1):
-        sizes = np.abs(slopes).max(axis=axis, keepdims=True)
-        slopes = slopes / np.where(sizes > 0, sizes, 1)
-    return int(np.linalg.matrix_rank(slopes, rtol=_RANK))
+    steps = np.diag(_DIFFERENCE * np.abs(points).max(axis=0))
+
+    def changes(point: Array, length: float) -> Array:
+        up, down = (program(target.constrain(point + sign * length * steps)) for sign in (1, -1))
+        parts = [(a - b).reshape(len(a), -1) / length for a, b in zip(up, down, strict=True)]
+        return np.nan_to_num(np.hstack(parts), posinf=0, neginf=0)
+
+    rank = 0
+    for point in points:
+        with np.errstate(all="ignore"):
+            both = np.array([changes(point, 1), changes(point, 1.7)])
+        for axis in (1, 2):
+            sizes = np.abs(both[0]).max(axis=axis - 1, keepdims=True)
+            both /= np.where(sizes > 0, sizes, 1)
+        error = 10 * np.linalg.norm(both[0] - both[1]) + 1e-13 * np.linalg.norm(both[0])
+        rank = max(rank, int(np.linalg.matrix_rank(both[0], tol=error)))
+        if rank == target.size:
+            break
+    return rank

@@ -25,7 +25,10 @@ def is_model(model: Any) -> bool:
 def backend(model: Any) -> Any:
     """The PyMC model of a Bambi model."""
     if not model.built:
-        model.build()
+        try:
+            model.build()
+        except Exception as error:
+            raise BmaError(f"Bambi cannot build it: {type(error).__name__}: {error}") from error
     return model.backend.model
 
 
@@ -128,6 +131,10 @@ def _response(term: Any, rows: pd.DataFrame, append: bool) -> Any:
     plain = term.term.kind in ("numeric", "categoric") and term.term.name in rows
     if plain and term.categorical:
         new = _dummies(term.term, rows[term.term.name])
+    elif term.term.kind == "proportion":
+        # Formulae refuses more successes than trials, which a filled-in response may have.
+        successes = rows[term.term.components[0].call.args[0].name]
+        new = np.column_stack([successes, term.term.eval_new_data(rows)])
     else:
         new = rows[term.term.name] if plain else term.evaluate_new_data(rows)
     clone.term.data = _stack(term.term.data, new, append)

@@ -140,7 +140,9 @@ class Evidence(Displayed):
             new_rows=new_data is not None,
             expected=expected,
             kind="one model",
-            notes=list(dict.fromkeys(note for part in parts for note in part.notes)),
+            notes=list(
+                dict.fromkeys([*self.record.caveats, *(x for part in parts for x in part.notes)])
+            ),
         )
 
     def to_datatree(self, draws: int | None = None) -> xr.DataTree:

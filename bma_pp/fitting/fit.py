@@ -17,7 +17,7 @@ from bma_pp.execution.seeds import derive_seed, generator
 from bma_pp.fitting.loo import Loo, leave_one_out
 from bma_pp.fitting.naming import naming
 from bma_pp.fitting.observed import Observed
-from bma_pp.fitting.options import APPROXIMATIONS, FitOptions
+from bma_pp.fitting.options import FitOptions
 from bma_pp.fitting.posterior import Posterior
 from bma_pp.fitting.prepared import Prepared, common_fraction
 from bma_pp.fitting.repair import repair
@@ -64,6 +64,11 @@ class Fit:
     @property
     def occam(self) -> float:
         return self.fit - self.log_evidence
+
+    @property
+    def caveats(self) -> tuple[str, ...]:
+        """The notes that label an approximation or a convention for improper priors."""
+        return _labels(self.method, self.improper, self.fraction)
 
     def to_record(self) -> dict[str, Any]:
         """The fit as nested dicts of numbers, text and arrays."""
@@ -124,7 +129,7 @@ def fit_model(
         improper=improper,
         fraction=fraction,
         tags=prepared.tags,
-        notes=_notes(found, options, improper, fraction, loo),
+        notes=_labels(found.method, improper, fraction) + _warnings(found, options, loo),
         seconds=time.perf_counter() - started,
     )
 
@@ -188,21 +193,20 @@ def _mean_log_likelihood(posterior: Posterior, seed: int) -> float:
     return float(np.sum(totals(posterior.leading(count, generator(seed, "fit"))), axis=0).mean())
 
 
-def _notes(
-    found: Estimate,
-    options: FitOptions,
-    improper: str | None,
-    fraction: float | None,
-    loo: Loo | None,
-) -> tuple[str, ...]:
-    notes = [_APPROXIMATE[found.method]] if found.method in APPROXIMATIONS else []
-    if improper == "unit" and found.method != "bic":
+def _labels(method: str, improper: str | None, fraction: float | None) -> tuple[str, ...]:
+    notes = [_APPROXIMATE[method]] if method in _APPROXIMATE else []
+    if improper == "unit" and method != "bic":
         notes.append(_UNIT)
     if fraction is not None:
         notes.append(
             f"Fractional Bayes factors: {fraction:.3g} of the likelihood is spent on making the "
             "priors proper, and the evidence is that of the rest."
         )
+    return tuple(notes)
+
+
+def _warnings(found: Estimate, options: FitOptions, loo: Loo | None) -> tuple[str, ...]:
+    notes = []
     if found.error > 1.05 * options.tolerance:
         notes.append(
             f"The error of the evidence is above the tolerance of {options.tolerance:g} nats. "

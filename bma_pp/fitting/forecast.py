@@ -1,6 +1,6 @@
 """One model's predictive distribution of each response, exact where that is possible."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from types import SimpleNamespace
 from typing import Any
@@ -115,9 +115,12 @@ class _Response:
 
     def predictive(self) -> Predictive:
         transform = self.posterior.prepared.transforms.get(self.name)
+        shape, spec = self.scene.parts[self.name].labels.shape, self.scene.spec
         simulated = Simulated(
-            self._summarised,
-            self._fresh,
+            self._given,
+            size=prod(shape),
+            count=self.posterior.affordable(spec, prod(shape)),
+            discrete=spec.observed[self.name].discrete and not self.expected,
             transform=transform,
             expected=self.expected,
             seed=self.seed,
@@ -127,10 +130,7 @@ class _Response:
         frozen = None if curved and self.expected else self._closed_form()
         if frozen is None:
             return simulated
-        plain = Simulated(
-            self._summarised, self._fresh, transform=None, expected=self.expected, seed=self.seed
-        )
-        exact = Analytic(frozen, self.scene.parts[self.name].labels.shape, plain.draw)
+        exact = Analytic(frozen, shape, replace(simulated, transform=None).draw)
         if transform is None:
             return exact
         return self._on_original_scale(exact, frozen.dist.name, transform, simulated)
@@ -142,7 +142,10 @@ class _Response:
         if correlated.is_correlated(spec, self.name):
             return None
         frozen = closed.predictive(spec, self.name, self.expected)
-        first, shape = self.scene.parts[self.name].first, np.shape(spec.observed[self.name].values)
+        first, shape = (
+            self.scene.parts[self.name].first,
+            np.asarray(spec.observed[self.name].values).shape,
+        )
         if frozen is None or not first:
             return frozen
 
@@ -164,26 +167,12 @@ class _Response:
                 return transform.normal_moments(mean, np.sqrt(variance))
             return simulated.moments()
 
-        seen = np.ravel(self.posterior.prepared.spec.known[self._item.rv])[:1]
+        seen = np.asarray(self.scene.spec.observed[self.name].values).ravel()[:1]
         low, high = (transform.inverse(seen + step * (1 + abs(seen)))[0] for step in (-1e-6, 1e-6))
         return Transformed(exact, transform, bool(low < high), moments)
 
-    @property
-    def _item(self) -> Any:
-        return self.posterior.prepared.spec.observed[self.name]
-
-    def _summarised(self) -> Conditional:
-        cells = prod(self.scene.parts[self.name].labels.shape)
-        count = self.posterior.affordable(self.scene.spec, cells)
-        rng = generator(self.seed, "summaries")
-        return self._given(self.posterior.leading(count, rng), count, rng, joint=False)
-
-    def _fresh(self, count: int, rng: np.random.Generator) -> Conditional:
-        return self._given(self.posterior.draw(count, rng), count, rng, joint=True)
-
-    def _given(
-        self, draws: Draws, count: int, rng: np.random.Generator, joint: bool
-    ) -> Conditional:
+    def _given(self, count: int, rng: np.random.Generator, joint: bool) -> Conditional:
+        draws = (self.posterior.draw if joint else self.posterior.leading)(count, rng)
         spec, first = self.scene.spec, self.scene.parts[self.name].first
         draws = self.scene.growth.extend(draws, count, rng)
         for parent in self._unknown_parents():

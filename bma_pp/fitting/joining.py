@@ -171,7 +171,7 @@ def _missing(values: Array) -> Array:
 def _extreme(known: Array, high: bool) -> Array:
     if known.dtype.kind not in "biuf":
         last = np.argmax((known != known[0]).reshape(len(known), -1).any(axis=1))
-        return known[[last if high else 0]]
+        return known.take([int(last) if high else 0], axis=0)
     order = known.reshape(len(known), -1)[:, 0]
     extreme = known[[order.argmax() if high else order.argmin()]]
     return extreme + 1 if high and known.dtype != bool and (known == known[0]).all() else extreme

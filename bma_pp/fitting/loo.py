@@ -135,7 +135,7 @@ def _given(spec: Spec, name: str, draws: Draws, count: int) -> Conditional:
 def _rows_of(spec: Spec, name: str) -> tuple[int, ...]:
     """The shape of a variable's pointwise scores."""
     item = spec.observed[name]
-    return np.shape(item.values) if correlated.is_correlated(spec, name) else item.rows
+    return np.asarray(item.values).shape if correlated.is_correlated(spec, name) else item.rows
 
 
 def _check_rows(spec: Spec, shapes: dict[str, tuple[int, ...]]) -> None:
@@ -212,7 +212,7 @@ class _Scorer:
         if closed is not None and not correlated.is_correlated(self._spec, name):
             frozen = closed.predictive(self._spec, name, False)
             if frozen is not None:
-                return float(Analytic(frozen).log_density(np.ravel(item.values)).sum())
+                return float(Analytic(frozen).log_density(np.asarray(item.values).ravel()).sum())
         given = self._given(name)
         return sum(_log_mean(given.log_density(rows)).sum() for rows in row_blocks(given))
 

@@ -7,7 +7,6 @@ from typing import Any
 from bma_pp.errors import BmaError
 
 METHODS = ("auto", "exact", "quadrature", "smc", "bridge", "importance", "laplace", "bic")
-APPROXIMATIONS = ("laplace", "bic")
 
 _FEWEST_DRAWS = 100
 

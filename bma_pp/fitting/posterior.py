@@ -50,7 +50,9 @@ class Posterior:
         count = min(self.size, max(_FEWEST, _WORK // max(cells, 1)))
         # Jointly normal rows need a matrix factorised for each draw.
         joint = [
-            np.size(x.values) for name, x in spec.observed.items() if is_correlated(spec, name)
+            np.asarray(x.values).size
+            for name, x in spec.observed.items()
+            if is_correlated(spec, name)
         ]
         return min([count, *(int(np.clip(_FACTORISING // rows**3, 100, 1000)) for rows in joint)])
 

@@ -82,7 +82,7 @@ class Prepared:
         improper = [self.spec.free[name] for name in self.improper]
         # A flat prior on a scale takes one row more than a flat prior on its logarithm.
         needed = sum(x.size * (1 + (family(x.rv) == "HalfFlat")) for x in improper)
-        rows = sum(prod(x.rows or np.shape(x.values)) for x in self.spec.observed.values())
+        rows = sum(prod(x.rows or np.asarray(x.values).shape) for x in self.spec.observed.values())
         declared = self.candidate.improper
         word = declared if improper or declared == "fractional" else None
         return Convention(self.name, word, max(needed, 1) / rows, self.candidate.fraction)

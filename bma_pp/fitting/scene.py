@@ -124,7 +124,9 @@ class _Extension:
                 [k for k in holes if not self._confirms(low, Filling(frozenset([k])))]
             )
         observed = low.built.observed.items()
-        return low, {name: x.values != high.built.observed[name].values for name, x in observed}
+        return low, {
+            name: np.asarray(x.values != high.built.observed[name].values) for name, x in observed
+        }
 
     def _build(self, filling: Filling) -> _Build:
         old, built = self.prepared.spec, self.builder.spec(filling)
@@ -175,7 +177,10 @@ class _Extension:
         """The observed variables that hold the new rows."""
         added, gains = self.builder.joined.added * copies, {}
         for name, item in self.prepared.spec.observed.items():
-            before, after = np.shape(item.values), np.shape(spec.observed[name].values)
+            before, after = (
+                np.asarray(item.values).shape,
+                np.asarray(spec.observed[name].values).shape,
+            )
             if before[1:] != after[1:] or after < before:
                 raise BmaError(
                     f"with the new rows {name!r} goes from shape {before} to {after}. To be "
@@ -215,9 +220,10 @@ class _Extension:
     def _values_from_model(self, name: str, made: Array, unknown: Array | None) -> Array:
         fitted = np.asarray(self.prepared.spec.observed[name].values)
         values = made.astype(float)
-        values[
-            True if not agree(made[: len(fitted)], fitted) else unknown is not None and unknown
-        ] = np.nan
+        if not agree(made[: len(fitted)], fitted):
+            values[:] = np.nan
+        elif unknown is not None:
+            values[unknown] = np.nan
         transform = self.prepared.transforms.get(name)
         return (
             values[len(fitted) :] if transform is None else transform.inverse(values[len(fitted) :])

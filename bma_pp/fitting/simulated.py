@@ -6,6 +6,7 @@ shared by the rows, which makes intervals steadier and bands smooth.
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -67,44 +68,35 @@ def to_model_scale(values: Array, transform: Transform | None) -> tuple[Array, A
     return observed, np.where(np.isnan(values), np.nan, slope)
 
 
+@dataclass
 class Simulated:
     """The `Predictive` of a response, or of its expected value, on the original scale.
 
-    Parameters
+    Attributes
     ----------
-    summarised
-        Gives the response under the draws that summaries use. It is called once, when needed.
-    fresh
-        Gives the response under a number of other draws.
+    source
+        Gives the response under a number of draws. Its last argument is false for the draws that
+        summaries share, and true for fresh ones, whose rows must be drawn jointly.
+    count
+        The number of draws that summaries use.
+    discrete
+        Whether the values to be described are whole numbers.
     """
 
-    def __init__(
-        self,
-        summarised: Callable[[], Conditional],
-        fresh: Callable[[int, np.random.Generator], Conditional],
-        *,
-        transform: Transform | None,
-        expected: bool,
-        seed: int,
-    ) -> None:
-        self._summarised, self._fresh = summarised, fresh
-        self._transform, self._expected, self._seed = transform, expected, seed
+    source: Callable[[int, np.random.Generator, bool], Conditional]
+    size: int
+    count: int
+    discrete: bool
+    transform: Transform | None
+    expected: bool
+    seed: int
+
+    def __post_init__(self) -> None:
+        self.width = 2 * self.count
 
     @cached_property
     def _given(self) -> Conditional:
-        return self._summarised()
-
-    @property
-    def size(self) -> int:
-        return self._given.length * self._given.cells
-
-    @property
-    def width(self) -> int:
-        return 2 * self._given.count
-
-    @property
-    def discrete(self) -> bool:
-        return self._given.discrete and not self._expected
+        return self.source(self.count, generator(self.seed, "summaries"), False)
 
     def moments(self) -> tuple[Array, Array]:
         return self._moments
@@ -117,7 +109,7 @@ class Simulated:
         return Empirical(sample, self.discrete)
 
     def log_density(self, values: Array) -> Array:
-        observed, extra = to_model_scale(np.asarray(values, float), self._transform)
+        observed, extra = to_model_scale(np.asarray(values, float), self.transform)
         if self._given.discrete:
             extra = extra + np.where(observed == np.rint(observed), 0, -np.inf)
         given = self._given.at(np.where(np.isfinite(extra), observed, 0))
@@ -126,8 +118,8 @@ class Simulated:
         return np.where(np.isfinite(extra), np.concatenate(totals) - np.log(given.count), 0) + extra
 
     def draw(self, count: int, rng: np.random.Generator) -> Array:
-        given = self._fresh(count, rng)
-        one = self._expectations if self._expected else self._observations
+        given = self.source(count, rng, True)
+        one = self._expectations if self.expected else self._observations
         return np.concatenate([one(given, rows, rng) for rows in row_blocks(given)], axis=1)
 
     @cached_property
@@ -137,11 +129,11 @@ class Simulated:
         return mean, variance
 
     def _block_moments(self, rows: slice) -> tuple[Array, Array]:
-        known = cell_moments(self._given, rows, self._transform)
+        known = cell_moments(self._given, rows, self.transform)
         with np.errstate(all="ignore"):
             means = known[0] if known else self._sample(rows)
             mean, spread = means.mean(axis=0), means.var(axis=0)
-            if self._expected or not known:
+            if self.expected or not known:
                 return mean, spread
             noise = known[1].mean(axis=0) if len(known) > 1 else np.full(len(mean), np.nan)
             # A prior on Student's degrees of freedom leaves a little mass where the variance is
@@ -153,26 +145,26 @@ class Simulated:
         return mean, spread + noise
 
     def _sample(self, rows: slice) -> Array:
-        given, rng = self._given, generator(self._seed, "sample", rows.start)
-        if self._expected:
+        given, rng = self._given, generator(self.seed, "sample", rows.start)
+        if self.expected:
             return self._expectations(given, rows, rng)
         if given.standard is not None:
             *shapes, location, scale = given.parameters(rows)
             if all(shape.shape[1] == 1 for shape in shapes):
                 noise = given.standard.ppf(self._levels, *shapes)
-                return to_original_scale(location + scale * noise, self._transform)
+                return to_original_scale(location + scale * noise, self.transform)
         return self._observations(given, rows, rng)
 
     @cached_property
     def _levels(self) -> Array:
         count = self._given.count
-        return (generator(self._seed, "levels").permutation(count)[:, None] + 0.5) / count
+        return (generator(self.seed, "levels").permutation(count)[:, None] + 0.5) / count
 
     def _observations(self, given: Conditional, rows: slice, rng: np.random.Generator) -> Array:
-        return to_original_scale(given.simulate(rows, rng), self._transform)
+        return to_original_scale(given.simulate(rows, rng), self.transform)
 
     def _expectations(self, given: Conditional, rows: slice, rng: np.random.Generator) -> Array:
-        if known := cell_moments(given, rows, self._transform):
+        if known := cell_moments(given, rows, self.transform):
             return known[0]
         repeats = int(np.clip(_SIMULATED / (given.count * given.length * given.cells), *_REPEATS))
         origin = self._observations(given, rows, rng).mean(axis=0)

@@ -74,7 +74,7 @@ def columns_of(data: Any, rows: int | None = None) -> Columns:
 def as_array(entry: Any) -> Array:
     """A column as a NumPy array, in which missing numbers are NaN."""
     if isinstance(entry, np.ma.MaskedArray):
-        return entry.astype(float).filled(np.nan)
+        return np.ma.filled(entry.astype(float), np.nan)
     ragged = isinstance(entry, list | tuple) and len({length_of(x) for x in entry}) > 1
     values = np.fromiter(entry, object) if ragged else np.asarray(entry)
     if values.dtype == object and values.ndim == 1:
@@ -124,7 +124,7 @@ def _like(template: Any, values: Array, index: pd.Index) -> Any:
         known = template.dtype.categories
         # New levels go last, so that the codes of the known ones stay as they were.
         levels = known.append(pd.Index(values).dropna().unique().difference(known))
-        values = pd.Categorical(values, levels, template.dtype.ordered)  # type: ignore[assignment]
+        values = pd.Categorical(values, levels, template.dtype.ordered)
     if isinstance(template, pd.Series):
         return pd.Series(values, index=index, name=template.name)
     if isinstance(template, pd.Index):

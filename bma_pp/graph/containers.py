@@ -28,7 +28,7 @@ def with_rows(spec: Spec, longer: Mapping[str, Array], old: int, new: int) -> Sp
     observed = dict(spec.observed)
     for name in spec.observed.keys() & longer.keys():
         item = spec.observed[name]
-        known[item.rv] = longer[name].astype(item.rv.dtype)
+        known[item.rv] = longer[name].astype(model[name].dtype)
         rows = (new, *item.rows[1:]) if item.rows else ()
         observed[name] = replace(item, values=known[item.rv], rows=rows)
     known |= resized(_shapes(spec), old, new)
@@ -40,7 +40,9 @@ def container_of(spec: Spec, name: str) -> str | None:
     """The name of the container that holds a variable's observations, if one does."""
     item = spec.observed[name]
     passed = reached([spec.model.rvs_to_values[item.rv]], set(spec.model.data_vars))
-    return next((x.name for x in passed if np.array_equal(spec.known[x], item.values)), None)
+    return next(
+        (x.name for x in passed if np.array_equal(spec.known[x], spec.known[item.rv])), None
+    )
 
 
 def _shapes(spec: Spec) -> Known:

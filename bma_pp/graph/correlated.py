@@ -48,7 +48,7 @@ def normals(spec: Spec, name: str, draws: Draws, count: int) -> Iterator[tuple[A
             if diagonal is None:
                 diagonal = [np.count_nonzero(x) == np.count_nonzero(x.diagonal()) for x in terms]
             own = [x.diagonal() for x, alone in zip(terms, diagonal, strict=True) if alone]
-            yield np.broadcast_to(centre, size), sum(terms), sum(own, np.zeros(size))
+            yield np.broadcast_to(centre, size), sum(terms[1:], terms[0]), sum(own, np.zeros(size))
 
 
 def conditional(mean: Array, covariance: Array, given: Array) -> tuple[Array, Array]:

@@ -75,7 +75,6 @@ class Growth:
         self, latent: Latent, known: Array, fresh: Array, parents: Draws, rng: np.random.Generator
     ) -> Array:
         axis, places = self._places(latent.name)
-        at = (slice(None),) * (axis + 1)
         kind, appended = family(latent.rv), places[-1] == len(places) - 1
         if axis < latent.density.ndim:
             pass
@@ -85,7 +84,7 @@ class Growth:
             fresh = self._continue_normal(latent, known, parents, rng)
         else:
             raise _refusal(latent.name, "its entries are not independent given its parents")
-        fresh[(*at, places)] = known
+        np.moveaxis(fresh, axis + 1, 0)[places] = np.moveaxis(known, axis + 1, 0)
         return fresh
 
     def _continue_normal(

@@ -72,7 +72,9 @@ class Likelihood:
         self.standard = None if item.rv is None else standard_form(item.rv)
 
     def at(self, values: Array) -> "Likelihood":
-        whole = np.array(self._item.values, self._item.rv.dtype).reshape(self._whole, -1)
+        whole = np.array(self._item.values, int if self.discrete else float).reshape(
+            self._whole, -1
+        )
         whole[self.first :] = values.reshape(self.length, -1)
         known = {**self.spec.known, self._item.rv: whole.reshape(self._shape)}
         return Likelihood(

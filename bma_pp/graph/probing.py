@@ -18,7 +18,7 @@ def observing(spec: Spec, values: Mapping[str, Array]) -> Spec:
     known, observed = dict(spec.known), dict(spec.observed)
     for name, leading in values.items():
         item = spec.observed[name]
-        whole = np.array(item.values, np.result_type(item.rv.dtype, leading.dtype))
+        whole = np.array(item.values, int if item.discrete else float)
         whole[tuple(slice(size) for size in leading.shape)] = leading
         known[item.rv], observed[name] = whole, replace(item, values=whole)
     return replace(spec, known=known, observed=observed)
@@ -61,6 +61,6 @@ def observed_parents(spec: Spec, name: str) -> list[str]:
 def unobserved(spec: Spec, name: str) -> Spec:
     """Return the model with an observed variable read from the draws instead."""
     item = spec.observed[name]
-    latent = Latent(name, item.rv, np.shape(item.values), item.density, None, "one")
+    latent = Latent(name, item.rv, np.asarray(item.values).shape, item.density, None, "one")
     known = {variable: value for variable, value in spec.known.items() if variable is not item.rv}
     return replace(spec, free={**spec.free, name: latent}, known=known)

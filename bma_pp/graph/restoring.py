@@ -8,6 +8,7 @@ an exact linear function of the changed ones.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from pytensor.graph.basic import Variable
@@ -86,7 +87,7 @@ def _is_summary(pair: _Pair) -> bool:
 
 
 def _roots(spec: Spec) -> dict[str, list[Variable]]:
-    items = [*spec.free.values(), *spec.observed.values()]
+    items: list[Any] = [*spec.free.values(), *spec.observed.values()]
     return {x.name: [x.density, *x.rv.owner.inputs] for x in items if x.rv is not None}
 
 

@@ -38,7 +38,8 @@ def fixed_parts(
 
     `varying` are the variables that differ between draws, and `stops` those not looked behind.
     """
-    moving, values, shapes = set(varying), dict.fromkeys(outputs), {}
+    moving, values = set(varying), dict.fromkeys(outputs)
+    shapes: dict[Variable, None] = {}
     for node in toposort(outputs, stops):
         if any(x in moving or isinstance(x.type, RandomType) for x in node.inputs):
             moving.update(node.outputs)

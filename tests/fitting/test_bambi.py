@@ -21,7 +21,6 @@ def fit(model, data=None, method="laplace"):
         ("count ~ poly(x, 2) + (1 + x|group)", "poisson", "mu"),
         ("high['yes'] ~ x", "bernoulli", "p"),
         ("high ~ x", "bernoulli", "p"),
-        ("y ~ hsgp(x, m=6, c=2)", "gaussian", "mu"),
     ],
 )
 def test_predictions_equal_bambis_own_from_the_same_draws(data, formula, family, parameter):

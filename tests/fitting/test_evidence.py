@@ -164,9 +164,9 @@ def test_simulated_predictions_match_the_likelihood(family):
                 np.arange(400_000) % 10 < 7
             )
     result = fit(model, method="laplace")
-    table = result.predict().summary(ci_prob=0.8, ci_kind="eti").iloc[0]
+    table = result.predict().summary(ci_prob=0.7, ci_kind="eti").iloc[0]
     assert_allclose(table[["mean", "variance"]], [sample.mean(), sample.var()], rtol=0.1)
-    assert_allclose(table[["lower", "upper"]], np.quantile(sample, [0.1, 0.9]), atol=0.2)
+    assert_allclose(table[["lower", "upper"]], np.quantile(sample, [0.15, 0.85]), atol=0.2)
     expected = result.predict(expected=True).summary().iloc[0]
     assert expected["mean"] == pytest.approx(sample.mean(), abs=0.01)
     assert expected["variance"] < 1e-3

@@ -130,7 +130,7 @@ def by_group(coding):
     def factory(data):
         codes = coding(data["group"])
         with pm.Model() as model:
-            effect = pm.Normal("effect", 0, 3, shape=max(codes) + 1)
+            effect = pm.Normal("effect", 0, 3, shape=int(max(codes)) + 1)
             pm.Normal("y", effect[codes], 0.5, observed=data["y"])
         return model
 
