@@ -16,6 +16,7 @@ MISSING = "–"
 _SHARES = frozenset(
     {"prior", "probability", "posterior", "inclusion", "prior_inclusion", "zero", "coverage"}
     | {"bma", "stacking", "pseudo_bma", "pseudo-bma", "weight", "cumulative"}
+    | {"lowest", "highest"}
 )
 _LOGS = ("log_", "elpd", "fit", "occam")
 
@@ -47,8 +48,10 @@ def _format_real(value: float, column: str) -> str:
         return MISSING
     if column in _SHARES:
         return format_share(value)
-    if column.endswith(("error", "_se")) and abs(value) < 10:
+    if column.endswith(("error", "_se", "dse")) and abs(value) < 10:
         return f"{value:.2g}"
+    if column.startswith("log_score"):
+        return f"{value:.3f}"
     # Logs matter by their differences, so they keep their decimals however large they are.
     if column.startswith(_LOGS) or column == "pareto_k":
         return f"{value:.2f}"

@@ -45,8 +45,12 @@ def to_markdown(table: Any) -> str:
     | :--- | ---: |
     | a\\|b | 0.250 |
     """
-    rows, numeric = _cells(table)
-    head, *body = ([_MARKDOWN.sub(r"\\\g<0>", cell) for cell in row] for row in rows)
+    return markdown(*_cells(table))
+
+
+def markdown(rows: list[list[str]], numeric: list[bool]) -> str:
+    """A header and rows of text as Markdown, with the `numeric` columns aligned right."""
+    head, *body = ([_MARKDOWN.sub(r"\\\g<0>", _line(cell)) for cell in row] for row in rows)
     rule = ["---:" if number else ":---" for number in numeric]
     return "\n".join(f"| {' | '.join(row)} |" for row in [head, rule, *body])
 
@@ -65,7 +69,11 @@ def to_latex(table: Any) -> str:
     >>> print(bma.to_latex(pd.Series({"50%": 0.25}, name="probability")).splitlines()[4])
     50\\% & 0.250 \\\\
     """
-    rows, numeric = _cells(table)
+    return latex(*_cells(table))
+
+
+def latex(rows: list[list[str]], numeric: list[bool]) -> str:
+    """A header and rows of text as LaTeX, with the `numeric` columns aligned right."""
     head, *body = (
         " & ".join(_latex(cell, number) for cell, number in zip(row, numeric, strict=True)) + r" \\"
         for row in rows
@@ -76,15 +84,15 @@ def to_latex(table: Any) -> str:
 
 
 def _latex(cell: str, number: bool) -> str:
-    text = cell.translate(_LATEX)
+    text = _line(cell).translate(_LATEX)
     if number:
-        return text.replace("-{}", "$-$")
+        text = re.sub(r"(?:^|(?<=\de))-\{\}", "$-$", text)
     # Only a run of hyphens would merge into a dash.
     return re.sub(r"-\{\}(?!-)", "-", text)
 
 
 def _cells(table: Any) -> tuple[list[list[str]], list[bool]]:
-    """The header and rows as one-line texts, and which columns hold numbers."""
+    """The header and rows as text, and which columns hold numbers."""
     if isinstance(table, pd.Series):
         table = table.to_frame()
     elif not isinstance(table, pd.DataFrame):
@@ -92,5 +100,8 @@ def _cells(table: Any) -> tuple[list[list[str]], list[bool]]:
             raise BmaError(f"A {type(table).__name__} is no table. Pass a DataFrame or a result.")
         table = table.summary()
     text = format_table(table)
-    rows = [text.columns, *text.to_numpy()]
-    return [[" ".join(cell.split()) for cell in row] for row in rows], numeric_columns(table)
+    return [list(text.columns), *text.to_numpy().tolist()], numeric_columns(table)
+
+
+def _line(cell: str) -> str:
+    return " ".join(cell.split())

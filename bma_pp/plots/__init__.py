@@ -1,0 +1,1 @@
+"""Plots of results. Each returns an ArviZ ``PlotCollection`` and shows nothing itself."""

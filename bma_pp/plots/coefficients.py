@@ -1,0 +1,118 @@
+"""Averaged posteriors, with the mass at zero drawn apart from the density."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import arviz_stats.base
+import numpy as np
+import pandas as pd
+import xarray as xr
+from arviz_plots import PlotCollection
+
+from bma_pp.arrays import Array
+from bma_pp.averaging.options import positive_count
+from bma_pp.display import format_share
+from bma_pp.errors import BmaError
+from bma_pp.plots.canvas import INK, Canvas, Panel
+from bma_pp.plots.labels import shorten
+from bma_pp.views.kinds import kind_of
+
+_POINTS = 200
+
+
+def plot_coefficients(
+    result: Any,
+    names: str | Iterable[str] | None = None,
+    *,
+    top: int = 12,
+    backend: str | None = None,
+) -> PlotCollection:
+    """Plot averaged coefficients: a spike at zero, and the density given inclusion.
+
+    The spike is as tall as the probability of zero, and the density's peak as tall as the
+    probability of inclusion.
+
+    Parameters
+    ----------
+    result
+        A `Regression`, or a `Comparison`, whose models that lack a parameter count it as zero.
+    names
+        Coefficients of the regression, by default the most probable; or parameters or
+        Deterministics of the comparison's models.
+    top
+        The most panels to draw, unless a regression's coefficients are named.
+    backend
+        As in `plot_weights`.
+
+    Examples
+    --------
+    >>> import bma_pp as bma
+    >>> fit = bma.regress("stackloss ~ .", bma.datasets.load("stackloss"))
+    >>> bma.plot_coefficients(fit, "acidconc", backend="none").data["density"].shape
+    (1, 200)
+    """
+    wanted = [names] if isinstance(names, str) else list(() if names is None else names)
+    regression = kind_of(result, "plot_coefficients", "Regression", "Comparison") == "Regression"
+    read = _coefficients if regression else _parameters
+    inclusion, curves = read(result, wanted, positive_count(top, "top"))
+    columns = min(3, len(curves))
+    labels = shorten(inclusion.index, 84 // columns)
+    height = 165 + 18 * any("\n" in label for label in labels)
+    canvas = Canvas(backend, 70 + height * -(-len(curves) // columns), len(curves), columns)
+    for at, panel in enumerate(canvas.panels):
+        _spike_and_slab(panel, inclusion.iloc[at], *curves[at])
+        panel.name(y="probability" * (at % columns == 0), title=labels[at])
+    grids, densities = np.swapaxes(curves, 0, 1)
+    dims = ("coefficient", "point")
+    data = xr.Dataset(
+        {"value": (dims, grids), "density": (dims, densities), "zero": (dims[0], 1 - inclusion)},
+        {"coefficient": list(inclusion.index)},
+    )
+    return canvas.finish(data)
+
+
+def _spike_and_slab(panel: Panel, inclusion: float, grid: Array, density: Array) -> None:
+    low, high = min(grid[0], 0), max(grid[-1], 0)
+    span = (high - low) or 1.0
+    if density.any():
+        slab = inclusion * density / density.max()
+        panel.band(grid, 0, slab, "C0", "density given inclusion", alpha=0.5)
+        panel.line(grid, slab, "C0", width=1)
+    panel.line([0, 0], [0, 1 - inclusion], INK, "mass at zero", width=3)
+    panel.note(high + 0.03 * span, 1.12, f"inclusion {format_share(inclusion)}", "right")
+    panel.y_ticks([0, 0.5, 1], ["0", "0.5", "1"])
+    panel.limits(x=(low - 0.05 * span, high + 0.05 * span), y=(0, 1.22))
+
+
+def _coefficients(result: Any, names: list[str], count: int) -> tuple[pd.Series, list[Array]]:
+    inclusion = result.summary()["inclusion"]
+    if unknown := [name for name in names if name not in inclusion.index]:
+        raise BmaError(f"There is no coefficient {unknown[0]!r}. See result.summary().index.")
+    slopes = inclusion.iloc[1:] if len(inclusion) > 1 else inclusion
+    shown = inclusion[names] if names else slopes[slopes > 0].nlargest(count)
+    if shown.empty:
+        raise BmaError("No coefficient is in any model, so there is none to plot.")
+    densities = (result.density(name, _POINTS) for name in shown.index)
+    return shown, [np.array([density.index, density]) for density in densities]
+
+
+def _parameters(result: Any, names: list[str], count: int) -> tuple[pd.Series, list[Array]]:
+    if not names:
+        raise BmaError("Name the parameters to plot, as in plot_coefficients(result, 'slope').")
+    inclusion, curves = {}, []
+    for name in names:
+        parameter = result.parameter(name)
+        draws, cells = parameter.included.to_numpy(), parameter.inclusion
+        for at, (cell, share) in enumerate(cells.head(count - len(curves)).items()):
+            inclusion[name if str(cell) == name else f"{name}[{cell}]"] = share
+            curves.append(_smoothed(np.nan_to_num(draws[:, at])))
+    return pd.Series(inclusion), curves
+
+
+def _smoothed(draws: Array) -> Array:
+    grid = np.linspace(*np.quantile(draws, [0.001, 0.999]), _POINTS)
+    if grid[0] == grid[-1]:
+        return np.array([grid, np.ones(_POINTS)])
+    inner = draws[(draws >= grid[0]) & (draws <= grid[-1])].astype(float)
+    points, density, _ = arviz_stats.base.array_stats.kde(inner)
+    return np.array([grid, np.interp(grid, points, density)])

@@ -1,0 +1,108 @@
+"""Whether the simulation behind a result can be trusted."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from arviz_plots import PlotCollection
+
+from bma_pp.averaging.options import positive_count
+from bma_pp.errors import BmaError
+from bma_pp.plots.canvas import Canvas
+from bma_pp.plots.labels import shorten
+from bma_pp.views.kinds import kind_of
+
+
+def plot_diagnostics(result: Any, *, top: int = 8, backend: str | None = None) -> PlotCollection:
+    """Plot the diagnostics of SMC or of MC³.
+
+    For SMC: the temperature and the acceptance rate at each stage, and the independent
+    replicates of the log evidence about the reported value. For MC³: each chain's mean model
+    size as it runs, each chain's inclusion probabilities about the pooled ones, and R-hat.
+
+    Parameters
+    ----------
+    result
+        An `Evidence` or a `Comparison` that used SMC, or a `Regression` that used MC³.
+    top
+        How many of a comparison's SMC models to show, from the most probable down.
+    backend
+        As in `plot_weights`.
+
+    Examples
+    --------
+    >>> import bma_pp as bma
+    >>> fit = bma.regress("stackloss ~ .", bma.datasets.load("stackloss"), search="mc3", seed=1)
+    >>> bool(bma.plot_diagnostics(fit, backend="none").data["r_hat"].max() < 1.05)
+    True
+    """
+    kind = kind_of(result, "plot_diagnostics", "Comparison", "Evidence", "Regression")
+    runs = simulated(result, kind, positive_count(top, "top"))
+    if not runs:
+        raise BmaError("This result used neither SMC nor MC³, so it has no run to diagnose.")
+    return _chains(result, backend) if kind == "Regression" else _tempering(runs, backend)
+
+
+def simulated(result: Any, kind: str, count: int = 1) -> dict[str, Any]:
+    """The parts of a result, by name, that have diagnostics to plot."""
+    if kind == "Regression":
+        return {} if result.trace is None else {result.formula: result}
+    if kind == "Evidence":
+        runs = {result.name or "model": result}
+    else:
+        runs = {name: result[name] for name in result.summary()["rank"].sort_values().index}
+    return dict([item for item in runs.items() if "beta" in item[1].diagnostics][:count])
+
+
+def _tempering(runs: dict[str, Any], backend: str | None) -> PlotCollection:
+    canvas = Canvas(backend, 300 + 10 * len(runs), 3)
+    heat, moves, repeats = canvas.panels
+    parts = [_run(evidence) for evidence in runs.values()]
+    for at, (label, run) in enumerate(zip(shorten(runs, 40, 1), parts, strict=True)):
+        color = f"C{at}"
+        for panel, values in ((heat, np.log10(run["beta"])), (moves, run["acceptance"])):
+            panel.line(run["stage"], values, color, label)
+            panel.points(run["stage"], values, color, size=10)
+        repeats.points(run["deviation"], np.full(run.sizes["replicate"], at), color, size=18)
+        repeats.whiskers(-2 * run["error"], 2 * run["error"], [at], "±2 stated errors")
+    heat.name("stage", "log₁₀ inverse temperature")
+    moves.limits(y=(0, 1.03))
+    moves.name("stage", "acceptance rate")
+    repeats.rule(0)
+    repeats.rows(list(runs), named=False)
+    repeats.name("replicate − estimate, in nats")
+    return canvas.finish(xr.concat(parts, pd.Index(list(runs), name="model"), join="outer"))
+
+
+def _run(evidence: Any) -> xr.Dataset:
+    numbers = evidence.diagnostics
+    deviation = np.asarray(numbers.get("replicates", ())) - evidence.log_evidence
+    return xr.Dataset(
+        {
+            "beta": ("stage", numbers["beta"]),
+            "acceptance": ("stage", numbers["acceptance"]),
+            "deviation": ("replicate", deviation),
+            "error": evidence.error,
+        },
+        {"stage": np.arange(len(numbers["beta"])) + 1, "replicate": np.arange(len(deviation))},
+    )
+
+
+def _chains(result: Any, backend: str | None) -> PlotCollection:
+    table = result.diagnostics.rename_axis("term")
+    data = table[["inclusion", "r_hat"]].to_xarray()
+    data["size"] = result.trace.sum("term")
+    data["deviation"] = (("term", "chain"), table.filter(like="chain_").to_numpy())
+    data["deviation"] = data["deviation"] - data["inclusion"]
+    canvas = Canvas(backend, 300, 3)
+    sizes, spread, r_hat = canvas.panels
+    for at in range(data.sizes["chain"]):
+        sizes.line(data["batch"], data["size"].isel(chain=at), f"C{at}", f"chain {at}", width=1)
+        spread.points(data["inclusion"], data["deviation"].isel(chain=at), f"C{at}", size=10)
+    r_hat.points(data["inclusion"], data["r_hat"], "B2", size=10)
+    r_hat.line([0, 1], [1.01, 1.01], "B3", "R-hat of 1.01", width=1)
+    sizes.name("scans", "mean number of terms")
+    spread.name("inclusion probability", "chain − pooled")
+    r_hat.name("inclusion probability", "R-hat")
+    return canvas.finish(data)

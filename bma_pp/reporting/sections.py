@@ -1,0 +1,148 @@
+"""The sections and phrases that both kinds of report share."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bma_pp.display import format_share
+from bma_pp.errors import BmaError
+from bma_pp.plots.prediction import draw_prediction, draw_variance
+from bma_pp.plots.sensitivity import draw_sweep
+from bma_pp.reporting.page import Block, Finding, Table, figure
+from bma_pp.views.curve import Curve, curve_of
+from bma_pp.views.sensitivity import Sweep
+
+MAX_ROWS = 30
+DOMINANT = 0.95
+_SMALL_SHARE = 0.05
+
+INCLUSION_COLUMNS = {
+    "prior_inclusion": "Prior",
+    "inclusion": "Posterior",
+    "inclusion_error": "Monte Carlo error",
+    "log_bayes_factor": "Log Bayes factor",
+    "reading": "Reading",
+}
+_SCORE_COLUMNS = {
+    "log_score": "Log score",
+    "log_score_diff": "Against BMA",
+    "log_score_diff_se": "± s.e.",
+    "crps": "CRPS",
+    "crps_se": "± s.e.",
+    "rmse": "RMSE",
+    "rmse_se": "± s.e.",
+    "coverage": "Coverage",
+    "coverage_se": "± s.e.",
+}
+
+
+def listed(names: Iterable[object], most: int = 8) -> str:
+    """Quoted names as a phrase."""
+    items = [f"“{name}”" for name in names]
+    if len(items) > most + 1:
+        items[most:] = [f"{len(items) - most:,} others"]
+    return f"{', '.join(items[:-1])} and {items[-1]}" if len(items) > 1 else "".join(items)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def leading(table: pd.DataFrame, noun: str, most: int = MAX_ROWS) -> tuple[pd.DataFrame, str]:
+    """The first rows, and a sentence about any that are left out."""
+    cut = f" Only the first {most} of {len(table):,} {noun} are listed." * (len(table) > most)
+    return table.head(most), cut
+
+
+def fitted_curve(result: Any) -> Curve | str:
+    """The prediction at the training rows, or why there is none."""
+    try:
+        return curve_of(result)
+    except BmaError as error:
+        return f"There is no prediction to show. {error}"
+
+
+def agreement(curve: Curve | str) -> Iterator[Finding]:
+    """How much of the predictive variance comes from doubt about the model."""
+    if isinstance(curve, str):
+        return
+    share = (curve.table["between"] / curve.table["variance"])[np.isfinite(curve.table["variance"])]
+    if share.dropna().empty:
+        return
+    detail = (
+        f"Differences between the models' means make up {share.mean():.1%} of the predictive "
+        f"variance at the average row of the data, and {share.max():.1%} at most."
+    )
+    if share.max() < 2 * _SMALL_SHARE and share.mean() < _SMALL_SHARE:
+        headline = "The models agree, so averaging changes the predicted mean little."
+        yield Finding(headline, f"{detail} They may still differ in spread, or beyond the data.")
+    else:
+        headline = "The models predict differently, so averaging matters."
+        yield Finding(headline, f"{detail} Any single model leaves that part out.")
+
+
+def fit_section(curve: Curve | str) -> Iterator[Block]:
+    if isinstance(curve, str):
+        yield curve
+        return
+    caption = (
+        f"The averaged prediction of {curve.response}, the leading models' means, and the data."
+    )
+    yield figure(draw_prediction, curve, caption)
+    if curve.varies and np.isfinite(curve.table["variance"]).any():
+        caption = "The predictive variance within the models, and between their means."
+        yield figure(draw_variance, curve, caption)
+
+
+def sensitivity_section(sweep: Sweep | str) -> Iterator[Block]:
+    if isinstance(sweep, str):
+        yield sweep
+        return
+    caption = "Left: the parameters' priors made narrower and wider. Right: other priors."
+    yield figure(draw_sweep, sweep, caption)
+    by_scale = sweep.by_scale.rename(index=lambda scale: f"×{scale:.3g}")
+    table = pd.concat([by_scale, sweep.by_prior]).T.loc[sweep.ranges().index]
+    table, cut = leading(table.rename_axis(index=sweep.subject, columns=None), f"{sweep.subject}s")
+    caption = f"Probabilities under each width of the parameters' priors, and other priors.{cut}"
+    yield Table(table, {name: name for name in table}, caption, rounding="probability")
+    yield from sweep.notes
+
+
+def scores_section(scores: Any) -> Iterator[Block]:
+    if scores is not None:
+        caption = (
+            f"Scores on rows left out of the fit ({scores.scheme}). A higher log score and a "
+            f"lower CRPS and RMSE are better; coverage should be near {scores.ci_prob:g}."
+        )
+        yield Table(scores.summary(), _SCORE_COLUMNS, caption)
+
+
+def scores_finding(scores: Any) -> Iterator[Finding]:
+    """Whether the average beat the single best model on rows that neither saw."""
+    if scores is None:
+        return
+    best = scores.summary().loc["best"]
+    gain, error = -best["log_score_diff"], best["log_score_diff_se"]
+    detail = f"Its log score differs by {gain:+.3f} a row, with a standard error of {error:.3f}."
+    verdict = "about as well as"
+    if abs(gain) > max(2 * error, 0.001):
+        verdict = "better than" if gain > 0 else "worse than"
+    yield Finding(f"On held-out rows the average predicts {verdict} the best model.", detail)
+
+
+def span(low: float, high: float) -> str:
+    ends = format_share(low), format_share(high)
+    return f"stays at {ends[0]}" if ends[0] == ends[1] else f"runs from {ends[0]} to {ends[1]}"
+
+
+def priors_tried(sweep: Sweep) -> str:
+    scales = sweep.by_scale.dropna(how="all").index
+    widths = f"parameter priors {scales.min():.3g} to {scales.max():.3g} times as wide, and "
+    return f"Under {widths * (len(scales) > 1)}{counted(len(sweep.by_prior), 'model prior')}"
+
+
+def provenance(result: Any) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in result.versions.items())
+    return f"Seed {result.seed}. Computed with {versions}."

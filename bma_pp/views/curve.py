@@ -1,0 +1,152 @@
+"""A prediction at a plottable number of rows, with the columns that could serve as its x axis."""
+
+from collections.abc import Hashable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bma_pp.arrays import Array
+from bma_pp.averaging.options import interval_options
+from bma_pp.errors import BmaError
+from bma_pp.fitting.tables import columns_of, row_count, take_rows
+from bma_pp.views.kinds import kind_of
+
+MAX_POINTS = 2000
+MAX_CURVES = 6
+_MAX_TURNS = 20
+
+
+@dataclass(frozen=True)
+class Curve:
+    """One response's prediction, row by row.
+
+    Attributes
+    ----------
+    table
+        The prediction's summary, with ``observed`` where the response is known.
+    means
+        The heaviest models' own means, a column each.
+    columns
+        The data's columns of numbers and dates at the same rows.
+    interval
+        The probability and kind of the table's interval.
+    total
+        How many rows there were, of which at most `MAX_POINTS` are here.
+    """
+
+    response: str
+    table: pd.DataFrame
+    means: pd.DataFrame
+    columns: dict[Hashable, Array]
+    interval: tuple[float, str]
+    expected: bool
+    total: int
+
+    def driver(self) -> Hashable | None:
+        """The column of which the averaged mean is a smooth function, if there is one."""
+        mean = self.table["mean"].to_numpy()
+        observed = self.table.get("observed")
+        turns = {
+            name: _turns(values, mean)
+            for name, values in self.columns.items()
+            if observed is None or not np.array_equal(values, observed)
+        }
+        best = min(turns, key=turns.__getitem__, default=None)
+        smooth = best is not None and turns[best] <= min(len(mean) // 5, _MAX_TURNS)
+        return best if smooth and self.varies else None
+
+    @property
+    def varies(self) -> bool:
+        """Whether the mean differs between rows, by enough to see beside the interval."""
+        width = (self.table["upper"] - self.table["lower"]).max()
+        return bool(np.ptp(self.table["mean"]) > 1e-6 * width)
+
+
+def curve_of(
+    result: Any,
+    new_data: Any = None,
+    *,
+    var_name: str | None = None,
+    ci_prob: float | None = None,
+    **options: Any,
+) -> Curve:
+    """The curve of a result, or of a prediction whose rows are `new_data`."""
+    kind = kind_of(result, "This plot", "Comparison", "Regression", "Evidence", "Prediction")
+    interval = interval_options(ci_prob, None)
+    if kind == "Prediction":
+        if options:
+            raise BmaError(f"The prediction is already made. Pass {list(options)} to predict().")
+        return _tabulate(result, new_data, var_name, interval)
+    if kind != "Comparison" or new_data is not None or var_name or options:
+        return _predict(result, kind, new_data, var_name, interval, options)
+    kept = result.kept.get("curve")
+    if kept and (kept["interval"] == interval or (ci_prob is None and not result.attached)):
+        return Curve(**kept)
+    curve = _predict(result, kind, None, None, interval, {})
+    if ci_prob is None:
+        result.kept["curve"] = vars(curve)
+    return curve
+
+
+def _predict(
+    result: Any,
+    kind: str,
+    new_data: Any,
+    var_name: str | None,
+    interval: tuple[float, str],
+    options: dict[str, Any],
+) -> Curve:
+    data = new_data
+    if data is None:
+        data = result.prepared.data if kind == "Evidence" else result.data
+    # Not all data is a table, and not every model can predict some of its rows alone.
+    with suppress(BmaError):
+        if (total := row_count(data)) > MAX_POINTS:
+            some = take_rows(data, _sample(total))
+            return _tabulate(result.predict(some, **options), some, var_name, interval, total)
+    return _tabulate(result.predict(new_data, **options), data, var_name, interval)
+
+
+def _tabulate(
+    prediction: Any, data: Any, var_name: str | None, interval: tuple[float, str], total: int = 0
+) -> Curve:
+    outcomes = {outcome.name: outcome for outcome in prediction.outcomes}
+    name = next(iter(outcomes)) if var_name is None else var_name
+    if name not in outcomes:
+        raise BmaError(f"There is no response {name!r}. Choose from {list(outcomes)}.")
+    held = np.count_nonzero(prediction.weights >= 0.001)
+    table, means = prediction.summary(*interval), prediction.by_model(np.clip(held, 1, MAX_CURVES))
+    if len(outcomes) > 1:
+        table, means = table.loc[name], means.loc[name]
+    if outcomes[name].observed is not None:
+        table = table.assign(observed=outcomes[name].observed)
+    rows, columns = _sample(len(table)), {}
+    with suppress(BmaError):
+        columns = columns_of(data, len(table))
+    return Curve(
+        name,
+        table.iloc[rows].reset_index(drop=True),
+        means.iloc[rows].reset_index(drop=True),
+        {key: v[rows] for key, v in columns.items() if v.ndim == 1 and v.dtype.kind in "iufM"},
+        interval,
+        prediction.expected,
+        max(total, len(table)),
+    )
+
+
+def _sample(total: int) -> Array:
+    # Random, since every k-th row of a periodic table would show one phase only.
+    return np.sort(np.random.default_rng(0).choice(total, min(total, MAX_POINTS), replace=False))
+
+
+def _turns(x: Array, y: Array) -> float:
+    """How often `y` changes direction along `x`; infinite when it is no function of `x`."""
+    order = np.argsort(x, kind="stable")
+    steps = np.diff(y[order])
+    moves = np.abs(steps) > 1e-6 * np.ptp(y)
+    if pd.isna(x).any() or np.any(moves & (x[order][1:] == x[order][:-1])):
+        return np.inf
+    return np.count_nonzero(np.diff(np.sign(steps[moves])))

@@ -1,0 +1,73 @@
+"""Prior sensitivity in one shape for both kinds of result."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from bma_pp.errors import BmaError
+from bma_pp.views.kinds import kind_of
+
+MAX_MODELS = 12
+# Each prior repeats a regression's search, so longer searches are repeated only on request.
+_MAX_GAUSSIAN_SUBSETS = 2**25
+_MAX_OTHER_SUBSETS = 2**13
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Probabilities, a column for each model or term, as the priors change.
+
+    Attributes
+    ----------
+    subject
+        ``"model"`` or ``"term"``.
+    by_scale, errors
+        By the factor on the width of the parameters' priors, with Monte Carlo errors.
+    by_prior
+        By the name of another prior.
+    """
+
+    subject: str
+    by_scale: pd.DataFrame
+    errors: pd.DataFrame
+    by_prior: pd.DataFrame
+    notes: tuple[str, ...]
+
+    def ranges(self) -> pd.DataFrame:
+        """The lowest and highest probability of each, the most probable first."""
+        both = pd.concat([self.by_scale, self.by_prior], ignore_index=True)
+        table = pd.DataFrame({"lowest": both.min(), "highest": both.max()})
+        return table.loc[both.mean().sort_values(ascending=False, kind="stable").index]
+
+
+def sweep_of(result: Any) -> Sweep:
+    """The sweep in a sensitivity result, or one that is quick to make from any other."""
+    kinds = ("Comparison", "Regression", "Sensitivity", "RegressionSensitivity")
+    match kind_of(result, "Prior sensitivity", *kinds):
+        case "Sensitivity":
+            tables = result.probabilities, result.errors, result.model_priors
+            return Sweep("model", *tables, tuple(result.notes))
+        case "RegressionSensitivity":
+            tables = result.by_scale, result.by_scale * float("nan"), result.by_prior
+            return Sweep("term", *tables, tuple(result.notes))
+        case "Regression":
+            limit = _MAX_GAUSSIAN_SUBSETS if result.family == "gaussian" else _MAX_OTHER_SUBSETS
+            if result.evaluated > limit:
+                raise BmaError(
+                    "Every prior repeats the search, which was long. Run result.sensitivity(), "
+                    "and pass what it returns to plot_sensitivity() or report(sensitivity=)."
+                )
+            return sweep_of(result.sensitivity())
+    if "sweep" not in result.kept:
+        result.kept["sweep"] = _among_leaders(result)
+    return Sweep(**result.kept["sweep"])
+
+
+def _among_leaders(result: Any) -> dict[str, Any]:
+    if len(result) <= MAX_MODELS:
+        return vars(sweep_of(result.sensitivity(refit="cheap")))
+    leaders = result.summary()["log_probability"].nlargest(MAX_MODELS).index
+    parts = _among_leaders(result.subset(list(leaders)))
+    note = f"These are probabilities among the {MAX_MODELS} most probable models only."
+    return parts | {"notes": (note, *parts["notes"])}
