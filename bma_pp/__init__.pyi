@@ -28,3 +28,9 @@ from .comparison.sensitivity import sensitivity as sensitivity
 from .fitting.candidate import Candidate as Candidate
 from .fitting.evidence import Evidence as Evidence
 from .fitting.evidence import evidence as evidence
+from . import priors as priors
+from .regression.regress import regress as regress
+from .regression.result import Regression as Regression
+from .regression.sensitivity import RegressionSensitivity as RegressionSensitivity
+from .regression.estimators import BmaClassifier as BmaClassifier
+from .regression.estimators import BmaRegressor as BmaRegressor

@@ -1,0 +1,116 @@
+"""The averaged coefficients: each a spike at zero and a slab, in the data's own units."""
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+from scipy.special import expit
+
+from bma_pp.arrays import Array
+from bma_pp.averaging.marginal import Spiked
+from bma_pp.averaging.mixture import interval
+from bma_pp.errors import BmaError
+from bma_pp.regression.fitted import Fitted
+from bma_pp.regression.tables import listed
+from bma_pp.subsets.mixtures import TMixture, t_scale
+
+INTERCEPT = "Intercept"
+
+
+class Coefficients:
+    """The intercept and then the design's columns.
+
+    Attributes
+    ----------
+    inclusion, zero
+        The masses of the slab and of the spike.
+    mean, variance
+        The slab's moments, which are NaN for a column that is in no model.
+    slabs
+        The slabs' shapes, from a sample of models that is matched to those moments.
+    """
+
+    def __init__(self, fitted: Fitted) -> None:
+        design, posed, posterior = fitted.design, fitted.posed, fitted.solution.posterior
+        first = INTERCEPT if INTERCEPT not in design.coefficients else f"({INTERCEPT})"
+        self.names = pd.Index([first, *design.coefficients], name="coefficient")
+        self.terms = [first, *(design.terms[term] for term in design.owner)]
+        self._places, self._factor = posed.columns + 1, posed.unit / posed.scale
+        odds = np.full(len(self.names), -np.inf)
+        odds[0] = np.inf
+        odds[self._places] = np.append(posterior.log_odds, np.inf)[posed.problem.space.owner]
+        self.inclusion, self.zero = expit(odds), expit(-odds)
+        self.mean, self.variance = np.full((2, len(self.names)), np.nan)
+        self.mean[self._places] = posterior.slab_mean * self._factor
+        self.variance[self._places] = posterior.slab_variance * self._factor**2
+        origin = fitted.at_origin()
+        moments = origin.moments()
+        self.variance[0] = moments.within[0] + moments.between[0]
+        # Taken from the averaged slopes, so that the table's means make a fitted line together.
+        centred = (
+            fitted.members.weight
+            @ fitted.members.mean[np.arange(len(fitted.members.count)), fitted.members.count - 1]
+        )
+        centred = centred if fitted.whole is None else fitted.whole.mean[-1]
+        slopes = np.nan_to_num(self.inclusion * self.mean)[self._places]
+        self.mean[0] = posed.origin + posed.unit * centred - slopes @ posed.centre
+        self.slabs = self._slabs(fitted, origin.linear_marginal(slice(0, 1)))
+
+    def _slabs(self, fitted: Fitted, intercept: TMixture) -> TMixture:
+        members, count = fitted.members, len(self.names)
+        member, slot = np.nonzero(members.columns < len(self._places))
+        column = members.columns[member, slot]
+        unseen = np.setdiff1d(np.arange(1, count), self._places[column])
+        cell = np.concatenate([np.zeros(len(intercept.mean), int), self._places[column], unseen])
+        factor, ones = self._factor[column], np.ones(len(unseen))
+        weight = np.concatenate(
+            [intercept.weight, np.maximum(members.weight[member], 1e-300), ones]
+        )
+        mean = np.concatenate([intercept.mean, members.mean[member, slot] * factor, ones])
+        own = members.variances[member, slot] * factor**2
+        variance = np.concatenate([intercept.variance, np.maximum(own, 0), ones])
+        weight /= np.bincount(cell, weight)[cell]
+        mean -= np.bincount(cell, weight * mean)[cell]
+        sampled = np.bincount(cell, weight * (variance + mean**2))
+        stretch = (np.nan_to_num(self.variance, nan=1) / np.where(sampled > 0, sampled, 1))[cell]
+        mean = np.nan_to_num(self.mean)[cell] + mean * np.sqrt(stretch)
+        order = np.argsort(cell, kind="stable")
+        starts = np.searchsorted(cell[order], np.arange(count + 1))
+        return TMixture(starts, mean[order], (variance * stretch)[order], weight[order], members.df)
+
+    def table(self, ci_prob: float, ci_kind: str) -> pd.DataFrame:
+        """Return the summary."""
+        at, known = np.arange(len(self.names)), np.where(np.isnan(self.mean), np.nan, 1)
+        mean, variance = np.nan_to_num(self.mean), np.nan_to_num(self.variance)
+        lower, upper = interval(Spiked(self.slabs, self.inclusion), at, ci_prob, ci_kind)
+        given = interval(self.slabs, at, ci_prob, ci_kind) * known
+        columns = {
+            "inclusion": self.inclusion,
+            "mean": self.inclusion * mean,
+            "sd": np.sqrt(self.inclusion * (variance + self.zero * mean**2)),
+            "lower": lower,
+            "upper": upper,
+            "zero": self.zero,
+            "mean_included": self.mean,
+            "sd_included": np.sqrt(self.variance),
+            "lower_included": given[0],
+            "upper_included": given[1],
+            "term": self.terms,
+        }
+        return pd.DataFrame(columns, index=self.names)
+
+    def density(self, name: str, points: int) -> pd.Series:
+        """Return one slab's density on a grid that spans nearly all of it."""
+        if name not in self.names:
+            raise BmaError(f"There is no coefficient {name!r}. They are {listed(self.names)}.")
+        cell, slabs = self.names.get_loc(name), self.slabs
+        if not self.variance[cell] > 0:
+            return pd.Series(
+                [], index=pd.Index([], dtype=float, name=name), name="density", dtype=float
+            )
+        grid: Array = np.linspace(
+            *slabs.quantile(np.array([5e-4, 1 - 5e-4]), np.full(2, cell)), points
+        )
+        own = slice(slabs.starts[cell], slabs.starts[cell + 1])
+        scale = t_scale(np.maximum(slabs.variance[own], (np.ptp(grid) / points) ** 2 / 4), slabs.df)
+        each = stats.t.pdf(grid[:, None], slabs.df, slabs.mean[own], scale)
+        return pd.Series(each @ slabs.weight[own], index=pd.Index(grid, name=name), name="density")

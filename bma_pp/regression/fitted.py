@@ -1,0 +1,186 @@
+"""A solved regression, in the design's own terms and units."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+
+from bma_pp.arrays import Array
+from bma_pp.averaging.outcome import Outcome
+from bma_pp.averaging.prediction import Prediction
+from bma_pp.errors import BmaError
+from bma_pp.priors import Ridge
+from bma_pp.regression.design import Design, Rows
+from bma_pp.regression.options import Options, find_terms
+from bma_pp.regression.pooled import Pooled, Request, Whole
+from bma_pp.regression.posing import Posed
+from bma_pp.regression.solving import Solution
+from bma_pp.regression.tables import listed
+from bma_pp.subsets.listing import weighted_sums
+from bma_pp.subsets.members import Members
+from bma_pp.subsets.problem import KEPT_SAMPLE
+from bma_pp.subsets.ranking import Ranking, rank
+from bma_pp.subsets.space import padded
+
+PREDICTING_MEMBERS = 512
+
+# Beyond this many columns, a sample's covariance is not formed.
+_DENSE_COLUMNS = 500
+_NAMED_TERMS = 12
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """Everything that a `Regression` computes from."""
+
+    design: Design
+    options: Options
+    posed: Posed
+    solution: Solution
+
+    def by_term(self, free: Array, forced: float, absent: float, prior: bool = False) -> Array:
+        """Spread values for the free terms, after screening or before, over all the design's."""
+        values = np.full((*free.shape[:-1], len(self.design.terms)), absent)
+        values[..., self.posed.forced] = forced
+        values[..., list(self.solution.candidates) if prior else self.posed.free] = free
+        return values
+
+    @cached_property
+    def inclusion(self) -> Array:
+        return self.by_term(expit(self.solution.posterior.log_odds), 1.0, 0.0)
+
+    @cached_property
+    def ranking(self) -> Ranking:
+        return rank(self.posed.problem, self.solution.posterior)
+
+    @cached_property
+    def members(self) -> Members:
+        """The members that stand for the whole posterior."""
+        posterior = self.solution.posterior
+        return self.posed.problem.members(posterior.models, posterior.weights, KEPT_SAMPLE)
+
+    def held(self, model: Array) -> Array:
+        """Return the positions in the design of one model's terms, forced ones included."""
+        return np.sort(np.append(self.posed.forced, self.posed.free[model[model >= 0]]))
+
+    def terms_of(self, model: Array) -> tuple[str, ...]:
+        """Return the names of one model's terms."""
+        return tuple(self.design.terms[term] for term in self.held(model))
+
+    def name_of(self, model: Array) -> str:
+        """Return a model's terms as one label. Many forced terms are counted, not named."""
+        terms = self.terms_of(model)
+        if len(self.posed.forced) > _NAMED_TERMS:
+            free = [self.design.terms[term] for term in self.posed.free[model[model >= 0]]]
+            terms = (f"({len(self.posed.forced):,} forced terms)", *free)
+        return " + ".join(terms) or "(intercept only)"
+
+    def model(self, which: str | Iterable[str]) -> Array:
+        """Return the best or the median model, or the one with some terms, as a list of one."""
+        problem, odds = self.posed.problem, self.solution.posterior.log_odds
+        if isinstance(which, str) and which == "best":
+            return self.ranking.models[:1]
+        if isinstance(which, str) and which == "median":
+            # The terms above one half can be too many for the rows, or collinear.
+            terms = [term for term in np.argsort(-odds, kind="stable") if odds[term] > 1e-9]
+            while terms and not self._possible(terms):
+                terms.pop()
+            return padded([terms])
+        if isinstance(which, str) or not isinstance(which, Iterable):
+            raise BmaError(
+                f"model is {which!r}. Use 'average', 'best', 'median' or a list of terms."
+            )
+        names = list(map(str, which))
+        wanted = find_terms(names, self.design.terms, "model") - set(self.posed.forced.tolist())
+        terms = np.flatnonzero(np.isin(self.posed.free, list(wanted))).tolist()
+        if len(terms) < len(wanted) or not self._possible(terms):
+            raise BmaError(
+                f"The model with {listed(names)} is not among those averaged: it is singular, has "
+                f"over {problem.space.max_terms} free terms, breaks heredity or holds a dropped term."
+            )
+        return padded([terms])
+
+    def _possible(self, terms: list[int]) -> bool:
+        problem = self.posed.problem
+        return problem.space.allows(terms) and np.isfinite(
+            problem.log_posterior(padded([terms]))[0]
+        )
+
+    def pool(
+        self, rows: Rows, members: Members, expected: bool, whole: Whole | None = None
+    ) -> Pooled:
+        """Return the mixture of some members at some rows."""
+        trials = np.ones(len(rows), dtype=int)
+        if self.design.trials and rows.weights is not None:
+            trials = np.maximum(np.round(rows.weights), 1).astype(int)
+        ridge = isinstance(self.options.prior, Ridge)
+        family = self.design.family
+        return Pooled(Request(family, self.posed, members, whole, rows, expected, trials, ridge))
+
+    def observed(self, pool: Pooled) -> Array | None:
+        """Return the response of a mixture's rows, with binomial shares as counts."""
+        response = pool.request.rows.response
+        if np.isnan(response).all():
+            return None
+        return np.round(response * pool.request.trials) if self.design.trials else response
+
+    def predict(
+        self, rows: Rows, which: str | Iterable[str], expected: bool, seed: int, new: bool
+    ) -> Prediction:
+        """Predict some rows from the average or from one model."""
+        if average := isinstance(which, str) and which == "average":
+            models, pool = (
+                self.solution.posterior.models,
+                self.pool(rows, self._few, expected, self.whole),
+            )
+        else:
+            models = self.model(which)
+            members = self.posed.problem.members(models, np.ones(1), PREDICTING_MEMBERS)
+            pool = self.pool(rows, members, expected)
+        return Prediction(
+            [self.outcome(pool)],
+            models=[self.name_of(model) for model in models[pool.models]],
+            seed=seed,
+            new_rows=new,
+            expected=expected,
+            kind="bma" if average else which if isinstance(which, str) else "one model",
+            notes=[
+                note for note in self.solution.notes if "approximation" in note or "chains" in note
+            ],
+        )
+
+    def outcome(self, pool: Pooled) -> Outcome:
+        """Label a mixture with the response's name and the rows' index."""
+        index = pool.request.rows.index
+        name = self.design.response.replace("/", "÷")
+        taken = (None, name, "model", "chain", "draw")
+        dim = index.name if isinstance(index.name, str) and index.name not in taken else "row"
+        dim = f"{dim}_" if dim == name else dim
+        labels = pd.Index(index.to_flat_index(), tupleize_cols=False)
+        return Outcome(name, pool, (pool.size,), (dim,), {dim: labels}, self.observed(pool))
+
+    @cached_property
+    def _few(self) -> Members:
+        posterior = self.solution.posterior
+        return self.posed.problem.members(posterior.models, posterior.weights, PREDICTING_MEMBERS)
+
+    @cached_property
+    def whole(self) -> Whole | None:
+        """The moments of the whole posterior: exact after enumeration, or else its sample's."""
+        found, size = self.solution.posterior, len(self.posed.columns) + 1
+        if found.mean is not None:
+            return Whole(found.mean, found.within, found.between, found.noise)  # type: ignore[arg-type]
+        if size > _DENSE_COLUMNS or len(found.models) <= PREDICTING_MEMBERS:
+            return None
+        members = self.members
+        mean, square, within = weighted_sums(members, members.weight, size)
+        return Whole(mean, within, square - np.outer(mean, mean), members.weight @ members.noise)
+
+    def at_origin(self) -> Pooled:
+        """Return the posterior of the intercept: the linear predictor where every column is zero."""
+        rows = Rows(np.zeros((len(self.design.coefficients) + 1, 1)), None, None, pd.RangeIndex(1))
+        pool = self.pool(rows, self.members, True, self.whole)
+        return Pooled(replace(pool.request, family="gaussian"))

@@ -1,0 +1,260 @@
+"""From the arguments of `regress` to a design, and from new data to rows to predict."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bma_pp.arrays import Array
+from bma_pp.errors import BmaError
+from bma_pp.regression import tables
+from bma_pp.regression.design import Design, Rows
+from bma_pp.regression.encoding import Encoder
+from bma_pp.regression.families import check_response, outcome_levels, outcome_values
+from bma_pp.regression.formulas import parents_of, parse
+from bma_pp.regression.tables import listed
+
+MIN_ROWS = 4
+_PROBED_ROWS = 3
+
+
+def read_design(
+    formula: Any,
+    data: Any,
+    family: str,
+    weights: Any,
+    offset: Any,
+    drop: bool,
+    context: Mapping[str, Any],
+) -> tuple[Design, Encoder]:
+    """Read the training rows. ``formula`` and ``data`` may be a matrix and a response instead."""
+    positional = not isinstance(formula, str)
+    formula, frame = _from_arrays(formula, data) if positional else (formula, tables.as_frame(data))
+    extras = {
+        name: tables.by_row(given, frame, name)
+        for name, given in {"weights": weights, "offset": offset}.items()
+        if given is not None
+    }
+    reserved = [given for given in (weights, offset) if isinstance(given, str)]
+    padding = [n for n in frame.columns if n.startswith("Unnamed: ") and frame[n].isna().all()]
+    parsed = parse(formula, list(frame.columns), reserved + padding, context)
+    filled = tables.filled_rows(frame)
+    frame, extras = _keep(frame, extras, filled)
+    encoder = Encoder(parsed, frame)
+    encoder.refuse_unlikely(frame)
+    response, outcomes = str(parsed.response), ()
+    if family == "binomial" and response in frame and response not in encoder.numeric:
+        outcomes = outcome_levels(frame[response])
+    if response in map(str, parsed.terms):
+        raise BmaError(f"The response {response!r} is also a predictor. Take it out of the terms.")
+    offered = len(frame)
+    frame, rows = _complete_rows(encoder, frame, extras, outcomes, drop)
+    check_response(family, response, rows.response, rows.weights)
+    notes = [
+        f"{offered - len(frame):,} of {offered:,} rows were left out of every model, for a missing value or a weight of zero."
+    ] * (offered > len(frame))
+    notes += [f"A success is {outcomes[1]!r}."] if outcomes else []
+    in_rows = {*encoder.direct.values(), *([] if outcomes else [response])}
+    design = Design(
+        formula=formula,
+        family=family,
+        response=response,
+        terms=tuple(map(str, parsed.terms)),
+        parents=tuple(parents_of(parsed.terms)),
+        coefficients=tuple(encoder.names),
+        owner=encoder.owner,
+        rows=rows,
+        columns=tuple(parsed.columns),
+        others=encoder.cleaned(frame, [name for name in parsed.columns if name not in in_rows]),
+        outcomes=outcomes,
+        weights_column=_source(weights),
+        offset_column=_source(offset),
+        trials=family == "binomial" and bool((rows.response % 1 > 0).any()),
+        positional=positional,
+        notes=tuple(notes),
+    )
+    return design, encoder
+
+
+def _source(given: Any) -> str | None:
+    return given if given is None or isinstance(given, str) else ""
+
+
+def _from_arrays(matrix: Any, response: Any) -> tuple[str, pd.DataFrame]:
+    frame = tables.from_matrix(matrix)
+    name = getattr(response, "name", None)
+    name = name.strip() if isinstance(name, str) and name.strip() and "`" not in name else "y"
+    while name in frame.columns:
+        name += "_"
+    if not hasattr(matrix, "index"):
+        labels = isinstance(response, pd.Series) and len(response) == len(frame)
+        frame = frame.set_axis(response.index) if labels else frame
+    column = pd.DataFrame({name: tables.aligned(response, frame, "y")}, index=frame.index)
+    return f"{tables.quoted(name)} ~ .", pd.concat([frame, column], axis=1)
+
+
+def _keep(
+    frame: pd.DataFrame, extras: dict[str, Array], kept: Array
+) -> tuple[pd.DataFrame, dict[str, Array]]:
+    if kept.all():
+        return frame, extras
+    return frame[kept], {name: values[kept] for name, values in extras.items()}
+
+
+def _complete_rows(
+    encoder: Encoder,
+    frame: pd.DataFrame,
+    extras: dict[str, Array],
+    outcomes: tuple[object, ...],
+    drop: bool,
+) -> tuple[pd.DataFrame, Rows]:
+    """Encode the rows that every model can use. Transforms learn from those rows alone."""
+    remedy = "Fill them in, or pass missing='drop' to leave those rows out of every model."
+    if "weights" in extras:
+        if (extras["weights"] < 0).any():
+            raise BmaError("Some weights are negative. Give each row a weight of zero or more.")
+        frame, extras = _keep(frame, extras, extras["weights"] != 0)
+    for last in (not drop, not drop, True):
+        if len(frame) < MIN_ROWS:
+            raise BmaError(f"There are {len(frame)} usable rows. At least {MIN_ROWS} are needed.")
+        gaps = _gaps_in_inputs(encoder, frame, [encoder.parsed.response])
+        if not gaps:
+            encoder.learn(frame)
+            rows = _encode(encoder, frame, extras, outcomes, scored=True)
+            names = [*encoder.names, str(encoder.parsed.response)]
+            gaps = _gaps(names, rows.values) | _gaps_beside(rows)
+        if not gaps:
+            return frame, rows
+        if last:
+            break
+        frame, extras = _keep(frame, extras, ~np.any(list(gaps.values()), axis=0))
+    raise _incomplete(gaps, len(frame), "Compute them in the data first." if drop else remedy)
+
+
+def _gaps_in_inputs(encoder: Encoder, frame: pd.DataFrame, besides: list[Any]) -> dict[str, Array]:
+    """Find missing values before transforms, which could hide them or spread them."""
+    built = [*encoder.built, *encoder.parsed.offsets]
+    built += [term for term in besides if str(term) not in encoder.numeric]
+    if not built:
+        return {}
+    direct = list(encoder.direct.values())
+    gaps = _gaps(direct, encoder.numbers(frame, direct))
+    for name, column in encoder.cleaned(frame, encoder.inputs([*built, *besides])).items():
+        gap = (
+            ~np.isfinite(column.to_numpy()) if name in encoder.numeric else tables.is_blank(column)
+        )
+        gaps |= {str(name): gap} if gap.any() else {}
+    return gaps
+
+
+def _gaps(names: list[str], values: Array) -> dict[str, Array]:
+    with np.errstate(invalid="ignore", over="ignore"):
+        suspect = np.flatnonzero(~np.isfinite(values.sum(axis=1)))
+    gaps = {names[row]: ~np.isfinite(values[row]) for row in suspect}
+    return {name: gap for name, gap in gaps.items() if gap.any()}
+
+
+def _gaps_beside(rows: Rows) -> dict[str, Array]:
+    given = {"weights": rows.weights, "offset": rows.offset}
+    return {
+        k: ~np.isfinite(v) for k, v in given.items() if v is not None and not np.isfinite(v).all()
+    }
+
+
+def _incomplete(gaps: dict[str, Array], rows: int, remedy: str) -> BmaError:
+    counts = [f"{name!r} in {gap.sum():,}" for name, gap in list(gaps.items())[:8]]
+    more = f", and {len(gaps) - 8:,} more columns" if len(gaps) > 8 else ""
+    return BmaError(
+        f"Values are missing or infinite: {', '.join(counts)} of {rows:,} rows{more}. {remedy}"
+    )
+
+
+def _encode(
+    encoder: Encoder,
+    frame: pd.DataFrame,
+    extras: Mapping[str, Array],
+    outcomes: tuple[object, ...],
+    scored: bool,
+) -> Rows:
+    values, response = encoder.predictors(frame, spare=1), encoder.parsed.response
+    if not scored:
+        values[-1] = np.nan
+    elif outcomes:
+        values[-1] = outcome_values(frame[str(response)], outcomes)
+    else:
+        values[-1] = encoder.single(frame, response)
+    offsets = [encoder.single(frame, term) for term in encoder.parsed.offsets]
+    offsets += [extras["offset"]] if "offset" in extras else []
+    weights = np.array(extras["weights"]) if "weights" in extras else None
+    return Rows(values, weights, np.sum(offsets, axis=0) if offsets else None, frame.index)
+
+
+def relearn(design: Design) -> Encoder:
+    """Return the encoder of a design that has been loaded from a file."""
+    frame = design.table()
+    encoder = Encoder(parse(design.formula, design.columns, (), None), frame)
+    encoder.learn(frame)
+    if tuple(encoder.names) != design.coefficients:
+        raise BmaError("The saved formula no longer makes the same columns. Fit it again.")
+    _encode(encoder, frame, {}, design.outcomes, scored=True)
+    return encoder
+
+
+def read_rows(design: Design, encoder: Encoder, data: Any, weights: Any, offset: Any) -> Rows:
+    """Read rows to predict. Their response is optional."""
+    if design.positional:
+        frame = tables.from_matrix(data, [n for n in design.columns if n != design.response])
+    else:
+        frame = tables.as_frame(
+            data.to_frame().T if isinstance(data, pd.Series) else data, "new rows"
+        )
+    if offset is None and design.offset_column == "":
+        raise BmaError("The model was fitted with offset= as values. Give the new rows' too.")
+    if weights is None and (design.trials or design.weights_column in frame.columns):
+        weights = design.weights_column or None
+    given = {"weights": weights, "offset": design.offset_column if offset is None else offset}
+    extras = {k: tables.by_row(v, frame, k) for k, v in given.items() if v is not None}
+    if frame.shape[1]:
+        frame, extras = _keep(frame, extras, tables.filled_rows(frame))
+    if not len(frame):
+        raise BmaError("The new data have no rows. Give at least one.")
+    scored = set(encoder.inputs([encoder.parsed.response])) <= set(frame.columns)
+    if not (gaps := _gaps_in_inputs(encoder, frame, [])):
+        _refuse_unless_row_by_row(design, encoder)
+        rows = _encode(encoder, frame, extras, design.outcomes, scored)
+        gaps = _gaps(encoder.names, rows.values[:-1]) | _gaps_beside(rows)
+    if gaps:
+        raise _incomplete(gaps, len(frame), "Fill them in, or leave those rows out.")
+    if rows.weights is not None and (rows.weights <= 0).any():
+        raise BmaError("Some of the new rows' weights are not positive. Leave those rows out.")
+    check_response(design.family, design.response, rows.response, rows.weights)
+    return rows
+
+
+def _refuse_unless_row_by_row(design: Design, encoder: Encoder) -> None:
+    """Refuse a formula under which a row's values depend on the rows that come with it."""
+    computed = [*encoder.built, *encoder.parsed.offsets, encoder.parsed.response]
+    if encoder.row_by_row or not any(
+        "(" in str(t) or str(t) not in design.columns for t in computed
+    ):
+        return
+    chosen = np.linspace(0, len(design.rows) - 1, 4 * _PROBED_ROWS).astype(int)
+    table = design.table(chosen)
+    together = _encode(encoder, table, {}, design.outcomes, scored=True)
+    together = replace(together, values=design.rows.values[:, chosen])
+    for row in range(1, len(chosen), 4):
+        alone = _encode(encoder, table.iloc[[row]], {}, design.outcomes, scored=True)
+        expected = together.take(slice(row, row + 1))
+        same = np.isclose(alone.values, expected.values, rtol=1e-7, atol=1e-12)[:, 0]
+        differing = np.array([*design.coefficients, design.response])[~same].tolist()
+        if alone.offset is not None and not np.allclose(alone.offset, expected.offset):
+            differing.append("offset")
+        if differing:
+            raise BmaError(
+                f"{listed(differing)} depends on the other rows, so new rows would be encoded "
+                "differently. Use center() or scale(), which remember the training rows, or "
+                "compute the column in the data."
+            )
+    encoder.row_by_row = True

@@ -1,0 +1,356 @@
+"""The result of `regress`."""
+
+from collections.abc import Iterable, Mapping
+from functools import cache, cached_property, partial
+from importlib.metadata import version
+from typing import Any, Self
+
+import pandas as pd
+import xarray as xr
+from scipy.special import expit
+
+from bma_pp.averaging.options import interval_options, positive_count
+from bma_pp.averaging.prediction import Prediction
+from bma_pp.averaging.scoring import Scores
+from bma_pp.display import Display, Displayed
+from bma_pp.errors import BmaError
+from bma_pp.execution.seeds import generator, resolve_seed
+from bma_pp.regression import handover, summaries, validation
+from bma_pp.regression.coefficients import Coefficients
+from bma_pp.regression.design import Design
+from bma_pp.regression.encoding import Encoder
+from bma_pp.regression.fitted import Fitted
+from bma_pp.regression.options import Options
+from bma_pp.regression.posing import Poser
+from bma_pp.regression.reading import read_rows, relearn
+from bma_pp.regression.sensitivity import RegressionSensitivity, sensitivity
+from bma_pp.regression.solving import APPROXIMATE, Solution, runner
+from bma_pp.regression.trees import posterior_tree
+from bma_pp.subsets.prior_facts import PriorFacts
+from bma_pp.subsets.problem import Posterior
+
+
+@cache
+def _versions() -> dict[str, str]:
+    return {name: version(name) for name in ("bma-pp", "numba", "formulaic", "numpy", "scipy")}
+
+
+class Regression(Displayed):
+    """The posterior over the subsets of a regression's terms, and the average under it.
+
+    Attributes
+    ----------
+    formula, response, family : str
+        What was fitted.
+    prior, model_prior
+        The priors, from `priors`.
+    search, reason : str
+        The search that was run, and why.
+    exact, approximate : bool
+        Whether every subset was visited, and whether the search has no error estimate.
+    terms, always, dropped : tuple of str
+        All the terms, those in every model, and those that screening took out.
+    rows, evaluated, seed : int
+        The rows fitted, the models scored, and the seed that reproduces the result.
+    notes : tuple of str
+        What a reader of the numbers must know.
+
+    Examples
+    --------
+    >>> import bma_pp as bma
+    >>> fit = bma.regress("stackloss ~ .", bma.datasets.load("stackloss"))
+    >>> fit.median_model
+    ('airflow', 'watertemp')
+    """
+
+    def __init__(
+        self, fitted: Fitted, encoder: Encoder | None, versions: Mapping[str, str] | None = None
+    ) -> None:
+        design, options, solution = fitted.design, fitted.options, fitted.solution
+        self._fitted, self._known_encoder = fitted, encoder
+        self.formula, self.response, self.family = design.formula, design.response, design.family
+        self.prior, self.model_prior, self.seed = options.prior, options.model_prior, options.seed
+        self.search, self.reason = solution.search, solution.reason
+        self.exact, self.approximate = self.search == "enumerate", self.search in APPROXIMATE
+        self.terms, self.rows = design.terms, len(design.rows)
+        self.always = tuple(design.terms[term] for term in fitted.posed.forced)
+        screened = sorted(set(solution.candidates) - set(solution.kept))
+        self.dropped = tuple(design.terms[term] for term in screened)
+        self.evaluated = solution.posterior.evaluated
+        self.notes = (*design.notes, *solution.notes)
+        self.versions = dict(versions or _versions())
+        self._summaries: dict[tuple[float, str], pd.DataFrame] = {}
+
+    @property
+    def inclusion(self) -> pd.Series:
+        """The posterior probability that each term is in the model."""
+        return summaries.by_term(self._fitted, self._fitted.inclusion.copy(), "inclusion")
+
+    @property
+    def prior_inclusion(self) -> pd.Series:
+        """The same before the data, once subsets that are not allowed have been taken out."""
+        values = self._fitted.by_term(expit(self._fitted.solution.prior.log_odds), 1.0, 0.0, True)
+        return summaries.by_term(self._fitted, values, "prior_inclusion")
+
+    def inclusion_table(self) -> pd.DataFrame:
+        """Tabulate the evidence for each term.
+
+        Returns
+        -------
+        pandas.DataFrame
+            ``prior_inclusion``, ``inclusion`` and its Monte Carlo ``inclusion_error``; the
+            ``log_bayes_factor`` for inclusion (posterior odds over prior odds) and its
+            ``strength``; and a ``reading`` of the probability in words.
+        """
+        return summaries.inclusion_table(self._fitted)
+
+    def summary(self, ci_prob: float | None = None, ci_kind: str | None = None) -> pd.DataFrame:
+        """Tabulate the averaged coefficients, in the data's units, with the intercept first.
+
+        Parameters
+        ----------
+        ci_prob, ci_kind
+            The intervals' probability and kind. They default to ArviZ's ``rcParams``.
+
+        Returns
+        -------
+        pandas.DataFrame
+            ``inclusion``, ``mean``, ``sd``, ``lower`` and ``upper``, counting zero where the term
+            is absent; ``zero``, the mass there; the same four given inclusion, as
+            ``mean_included`` and so on; and the ``term``.
+        """
+        options = interval_options(ci_prob, ci_kind)
+        if options not in self._summaries:
+            self._summaries[options] = self._coefficients.table(*options)
+        return self._summaries[options].copy()
+
+    def density(self, coefficient: str, points: int = 200) -> pd.Series:
+        """Return a coefficient's posterior density given inclusion, indexed by its value."""
+        return self._coefficients.density(coefficient, positive_count(points, "points"))
+
+    def top(self, n: int = 10) -> pd.DataFrame:
+        """List the ``n`` most probable models, of the 1,000 that are kept.
+
+        Returns
+        -------
+        pandas.DataFrame
+            ``terms``, ``size``, ``probability``, ``prior``, and ``log_bayes_factor`` against the
+            first, indexed by rank.
+        """
+        return summaries.top(self._fitted, positive_count(n, "n"))
+
+    def signs(self, n: int = 10) -> pd.DataFrame:
+        """Return each term's sign in the top models: ±1, 0 if absent, or 2 for several columns."""
+        return summaries.signs(self._fitted, positive_count(n, "n"))
+
+    @property
+    def best_model(self) -> tuple[str, ...]:
+        """The terms of the most probable model."""
+        return self._fitted.terms_of(self._fitted.model("best")[0])
+
+    @property
+    def median_model(self) -> tuple[str, ...]:
+        """The terms that are more likely in than out (Barbieri and Berger, 2004)."""
+        return self._fitted.terms_of(self._fitted.model("median")[0])
+
+    @property
+    def sizes(self) -> pd.DataFrame:
+        """The ``prior`` and ``posterior`` of the number of terms, forced ones included."""
+        return summaries.sizes(self._fitted)
+
+    @property
+    def penalties(self) -> pd.Series | None:
+        """The posterior probability of each ridge penalty, for a Gaussian response."""
+        return summaries.penalties(self._fitted)
+
+    @property
+    def diagnostics(self) -> pd.DataFrame | None:
+        """After ``mc3``, each term's ``error``, ``r_hat``, ``ess`` and estimate in each chain."""
+        return summaries.diagnostics(self._fitted)
+
+    @property
+    def trace(self) -> xr.DataArray | None:
+        """After ``mc3``, batch means of inclusion, shaped ``(chain, batch, term)``."""
+        return summaries.trace(self._fitted)
+
+    @property
+    def size_trace(self) -> xr.DataArray | None:
+        """After ``mc3``, batch means of the number of terms, shaped ``(chain, batch)``."""
+        trace = self.trace
+        return None if trace is None else trace.sum("term").rename("size")
+
+    @property
+    def data(self) -> pd.DataFrame:
+        """The training rows of the columns that the formula uses."""
+        return self._fitted.design.table()
+
+    def predict(
+        self,
+        new_data: Any = None,
+        *,
+        model: str | Iterable[str] = "average",
+        expected: bool = False,
+        weights: Any = None,
+        offset: Any = None,
+        seed: int | None = None,
+    ) -> Prediction:
+        """Predict new rows, or by default the training rows.
+
+        Parameters
+        ----------
+        new_data
+            A table with the formula's columns, or a matrix if the fit was to one.
+        model
+            ``"average"``, ``"best"``, ``"median"``, or a list of terms.
+        expected
+            Whether to describe the expected value, rather than a new observation.
+        weights, offset
+            The new rows' own, as in `regress`. Columns that were named there are found unasked.
+        seed
+            For the prediction's draws.
+        """
+        if new_data is None and not (weights is None and offset is None):
+            raise BmaError("weights= and offset= describe new rows. Give those rows too.")
+        new = new_data is not None
+        rows = (
+            self._read(new_data, weights=weights, offset=offset)
+            if new
+            else self._fitted.design.rows
+        )
+        return self._fitted.predict(rows, model, bool(expected), self._seed(seed), new)
+
+    def to_datatree(
+        self, draws: int = 1000, seed: int | None = None, predictive: bool | None = None
+    ) -> xr.DataTree:
+        """Return one chain of equally weighted draws for ArviZ.
+
+        ``posterior`` holds ``Intercept``, ``coefficient``, ``included`` and any ``sigma``.
+        ``log_likelihood`` and ``posterior_predictive`` are added if ``predictive``, which by
+        default they are unless the rows are very many.
+        """
+        return posterior_tree(self._fitted, draws, generator(self._seed(seed), "tree"), predictive)
+
+    def sensitivity(
+        self,
+        scales: Iterable[float] = (0.25, 0.5, 1, 2, 4),
+        priors: Iterable[Any] = (),
+        model_priors: Iterable[Any] | None = None,
+        *,
+        executor: Any = None,
+        cores: int | None = None,
+        progress: bool = True,
+    ) -> RegressionSensitivity:
+        """Find the inclusion probabilities under other priors.
+
+        Parameters
+        ----------
+        scales
+            Factors on the prior sd of the coefficients.
+        priors
+            Other priors on the coefficients.
+        model_priors
+            Priors on subsets. By default the fitted one, beta-binomial(1, 1), a sparse binomial
+            and the uniform.
+        """
+        with runner("Varying the priors", executor, cores, progress) as run:
+            return sensitivity(self._fitted, scales, priors, model_priors, run)
+
+    def score(
+        self,
+        test_data: Any,
+        *,
+        ci_prob: float | None = None,
+        weights: Any = None,
+        offset: Any = None,
+    ) -> Scores:
+        """Score the average, the best and the median model on rows that hold the response."""
+        probability = interval_options(ci_prob, "eti")[0]
+        rows = self._read(test_data, weights=weights, offset=offset)
+        return Scores(validation.score(self._fitted, rows, probability), "test rows", probability)
+
+    def cross_validate(
+        self,
+        folds: Any = 5,
+        *,
+        ci_prob: float | None = None,
+        seed: int | None = None,
+        executor: Any = None,
+        cores: int | None = None,
+        progress: bool = True,
+    ) -> Scores:
+        """Score the same three by cross-validation, searching afresh without each fold.
+
+        ``folds`` is a number of random folds, or a label for each training row.
+        """
+        probability = interval_options(ci_prob, "eti")[0]
+        with runner("Cross-validating", executor, cores, progress) as run:
+            return validation.cross_validate(
+                self._fitted, folds, probability, self._seed(seed), run
+            )
+
+    def factories(self, n: int = 5, likelihood: str | None = None) -> dict[str, Any]:
+        """Return the ``n`` most probable subsets as PyMC factories, for `compare`.
+
+        They share one g, or one ridge penalty: the value that suits the best subset.
+
+        Parameters
+        ----------
+        likelihood
+            ``"normal"`` or ``"student-t"``, ``"logit"`` or ``"probit"``, ``"poisson"`` or
+            ``"negative-binomial"``, by family. The default is the family's own.
+        """
+        return handover.factories(self._fitted, self._read, positive_count(n, "n"), likelihood)
+
+    def to_record(self) -> dict[str, Any]:
+        """Return the result as plain data, for `save`."""
+        fitted, solution = self._fitted, self._fitted.solution
+        parts = {"posterior": vars(solution.posterior), "prior": vars(solution.prior)}
+        return {
+            "design": fitted.design.to_record(),
+            "options": fitted.options.to_record(),
+            "solution": vars(solution) | parts,
+            "versions": self.versions,
+        }
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> Self:
+        """Rebuild what `to_record` described."""
+        design, found = Design.from_record(record["design"]), record["solution"]
+        options = Options.from_record(record["options"])
+        parts = {
+            "posterior": Posterior(**found["posterior"]),
+            "prior": PriorFacts(**found["prior"]),
+        }
+        solution = Solution(**{**found, **parts})
+        posed = Poser(design, options).pose(solution.kept)
+        return cls(Fitted(design, options, posed, solution), None, record["versions"])
+
+    @cached_property
+    def _coefficients(self) -> Coefficients:
+        return Coefficients(self._fitted)
+
+    @cached_property
+    def _read(self) -> Any:
+        design = self._fitted.design
+        encoder = self._known_encoder or relearn(design)
+        return partial(read_rows, design, encoder, weights=None, offset=None)
+
+    def _seed(self, seed: int | None) -> int:
+        return self.seed if seed is None else resolve_seed(seed)
+
+    def _display(self) -> Display:
+        probability, kind = interval_options(None, None)
+        table = self.summary(probability, kind)[["inclusion", "mean", "sd", "lower", "upper"]]
+        how = {"enumerate": f"all {self.evaluated:,} models", "mc3": "sampled"}
+        facts = {
+            "Family": self.family,
+            "Rows": self.rows,
+            "Priors": f"{self.prior}; {self.model_prior} on subsets",
+            "Search": f"{self.search} ({how.get(self.search, 'approximate')})",
+        }
+        if (diagnostics := self.diagnostics) is not None:
+            facts["Largest inclusion error"] = diagnostics["error"].max()
+        facts["Median model"] = self._fitted.name_of(self._fitted.model("median")[0])
+        facts["Interval"] = f"{100 * probability:g}% {kind}"
+        ranked = table.sort_values("inclusion", ascending=False, kind="stable")
+        return Display(f"Average over the subsets of {self.formula}", facts, ranked, self.notes)

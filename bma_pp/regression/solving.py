@@ -1,0 +1,158 @@
+"""Screening, choosing a search and running it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from loky import cpu_count
+
+from bma_pp.errors import BmaError
+from bma_pp.execution.progress import progress_bar
+from bma_pp.execution.tasks import check_resources
+from bma_pp.regression.design import Design
+from bma_pp.regression.options import Options
+from bma_pp.regression.posing import Posed, Poser, perfect_fit
+from bma_pp.regression.tables import listed
+from bma_pp.subsets import em, enumeration, mc3, variational
+from bma_pp.subsets.gaussian import Gaussian
+from bma_pp.subsets.glm import Separation
+from bma_pp.subsets.prior_facts import PriorFacts, prior_facts
+from bma_pp.subsets.problem import Posterior, Problem, Search, Settings
+from bma_pp.subsets.rules import PERFECT
+from bma_pp.subsets.running import Runner
+
+_SEARCHES: dict[str, Search] = {
+    "enumerate": enumeration.search,
+    "mc3": mc3.search,
+    "em": em.search,
+    "variational": variational.search,
+}
+APPROXIMATE = ("em", "variational")
+
+
+@dataclass(frozen=True)
+class Solution:
+    """What was found, apart from the problem that it answers.
+
+    ``candidates`` are the design's free terms before screening, to which ``prior`` refers, and
+    ``kept`` are those after it.
+    """
+
+    posterior: Posterior
+    prior: PriorFacts
+    candidates: tuple[int, ...]
+    kept: tuple[int, ...]
+    search: str
+    reason: str
+    notes: tuple[str, ...]
+
+
+@contextmanager
+def runner(label: str, executor: Any, cores: int | None, progress: bool) -> Iterator[Runner]:
+    """Provide the place where a job's parts run, with its progress bar in percent."""
+    check_resources(executor, cores)
+    with progress_bar(label, 100, progress) as bar:
+        yield Runner(cores or cpu_count(), executor, bar)
+
+
+def solve(design: Design, options: Options, run: Runner) -> tuple[Posed, Solution]:
+    """Pose the problem and search it."""
+    poser = Poser(design, options)
+    whole = posed = poser.pose()
+    notes = []
+    if options.screen:
+        posed = poser.pose(
+            whole.free[_screened(whole.problem.linearised([]), options.screen)].tolist()
+        )
+    if dropped := len(whole.free) - len(posed.free):
+        notes.append(
+            f"Screening by correlation dropped {dropped:,} of {len(whole.free):,} terms, which "
+            "`dropped` lists. A term that matters only beside others may be among them."
+        )
+    search, reason = _choose(posed.problem, options.search)
+    settings = Settings(options.seed, options.tolerance, options.chains, run)
+    run.stage(search)
+    try:
+        posterior = _SEARCHES[search](posed.problem, settings)
+    except BmaError as error:
+        raise _named(error, design, posed) from error
+    _refuse_perfect_fit(design, posed, posterior)
+    if search in APPROXIMATE:
+        notes.append(
+            f"search={search!r} is an approximation with no error estimate. It tends to credit "
+            "one of several correlated terms; search='mc3' does not."
+        )
+    prior = prior_facts(whole.problem, whole.singular and search not in APPROXIMATE, settings)
+    kept, said = tuple(posed.free.tolist()), (*posed.notes, *notes, *posterior.notes)
+    return posed, Solution(posterior, prior, tuple(poser.free), kept, search, reason, said)
+
+
+def _choose(problem: Problem, asked: str) -> tuple[str, str]:
+    space = problem.space
+    if not space.terms:
+        return "enumerate", "No term is free to leave, so there is one subset."
+    if asked not in ("auto", "enumerate"):
+        return asked, "It was asked for."
+    count = np.exp(min(space.log_count, 40))
+    subsets = f"{count:,.0f}" if count < 1e12 else f"about 10^{space.log_count / np.log(10):.0f}"
+    seconds = enumeration.seconds(problem)
+    if asked == "enumerate" and not np.isfinite(seconds):
+        raise BmaError(
+            f"{space.terms:,} terms make {subsets} subsets. The limit of search='enumerate' is "
+            f"2^{enumeration.MAX_LOG2_SUBSETS} subsets of {enumeration.MAX_COLUMNS:,} columns, and "
+            "about an hour of one core (2^25 subsets for a binomial or Poisson response). Use "
+            "search='mc3', or set max_size=."
+        )
+    if asked == "enumerate":
+        return asked, "It was asked for."
+    if seconds <= enumeration.QUICK_SECONDS:
+        return "enumerate", f"{subsets} subsets are few enough to visit them all."
+    return "mc3", f"Visiting all of {subsets} subsets would take too long."
+
+
+def _screened(linear: Gaussian, screen: int | bool) -> list[int]:
+    """Return the terms that correlate best with what the forced ones leave, and their parents.
+
+    See Fan and Lv (2008), "Sure independence screening for ultrahigh dimensional feature space".
+    """
+    space = linear.space
+    count = int(linear.rows / np.log(linear.rows)) if screen is True else int(screen)
+    forced = np.arange(space.fixed)
+    known = linear.cross_with_all(np.append(forced, space.columns))
+    slopes = np.linalg.lstsq(known[:-1, forced], known[:-1], rcond=None)[0]
+    cross = known[-1] - known[:-1, -1] @ slopes
+    left = np.maximum(1 - (known[:-1] * slopes).sum(axis=0), 1e-10)
+    explained = (cross**2 / left)[space.starts[:-1]]
+    for term in np.flatnonzero(space.widths > 1):
+        own = np.arange(space.starts[term], space.starts[term + 1])
+        residual = linear.cross(own) - known[:-1, own].T @ slopes[:, own]
+        explained[term] = cross[own] @ np.linalg.lstsq(residual, cross[own], rcond=1e-10)[0]
+    # Wilson and Hilferty's normal score puts terms with different numbers of columns on one scale.
+    spread = 2 / (9 * space.widths)
+    score = (np.cbrt(linear.rows * explained / left[-1] / space.widths) - 1 + spread) / np.sqrt(
+        spread
+    )
+    best = np.argsort(-score, kind="stable")[:count].tolist()
+    return sorted(set(best).union(*(space.parents[term] for term in best)))
+
+
+def _named(error: BmaError, design: Design, posed: Posed) -> BmaError:
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, Separation):
+        cause = cause.__cause__
+    if cause is None:
+        return error
+    names = [design.coefficients[column] for column in posed.columns[cause.columns]]
+    return BmaError(f"{cause} The columns that separate {design.response!r}: {listed(names)}.")
+
+
+def _refuse_perfect_fit(design: Design, posed: Posed, posterior: Posterior) -> None:
+    """With more columns than rows, only the search can find a subset that leaves no noise."""
+    problem, best = posed.problem, posterior.models[[np.argmax(posterior.weights)]]
+    if isinstance(problem, Gaussian) and problem.space.width(best[best >= 0]) < problem.rows - 2:
+        log_det = problem.log_determinant(best)[0]
+        if np.isfinite(log_det) and problem.residuals(best)[0] < PERFECT:
+            terms = [design.terms[term] for term in [*posed.forced, *posed.free[best[best >= 0]]]]
+            raise perfect_fit(design.response, listed(terms))

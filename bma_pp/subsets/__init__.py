@@ -1,0 +1,1 @@
+"""Searches over the subsets of a regression's terms: arrays in, arrays out."""

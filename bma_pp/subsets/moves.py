@@ -1,0 +1,293 @@
+"""The kernel that runs one chain over the subsets of a Gaussian regression.
+
+A scan proposes to flip every term in turn. Each proposal also yields the term's probability and
+coefficients given the others, which are averaged in place of the chain's own zeros and ones.
+Swaps follow, so that the chain passes between near-duplicates without holding both or neither.
+"""
+
+from typing import NamedTuple
+
+from bma_pp.arrays import Array
+from bma_pp.subsets.compiled import ALIVE, DEAD, SINGULAR, exp, inlined, kernel, log, part, uniform
+from bma_pp.subsets.rules import Rule, clamped, score
+from bma_pp.subsets.swept import COLUMNS, STALE, TERMS, Swept, clear, fit_under, toggle, trial
+
+# Flips that were always accepted would make a scan periodic where the posterior is flat.
+_EAGERNESS = 0.95
+_REFRESH_SCANS = 64
+_PENALTY_SCANS = 4
+
+
+class Terms(NamedTuple):
+    """A space, as the kernel takes it."""
+
+    starts: Array
+    owner: Array  # (columns,)
+    single: Array  # (columns,) 1 where a column is a whole free term, and otherwise 0
+    parent_starts: Array
+    parents: Array
+    child_starts: Array
+    children: Array
+    log_size: Array  # (terms + 2,) `DEAD` where a size is not allowed
+    log_odds: Array
+    max_columns: int
+    det_power: float
+    unit: Array
+    penalties: Array  # a single zero without ridge
+
+
+class Chain(NamedTuple):
+    """Where a chain is."""
+
+    held: Array  # (terms,)
+    penalty: Array  # (1,) position among the penalties
+    random: Array  # (1,)
+    order: Array  # (terms,)
+    work: Array  # (columns,)
+
+
+class Sums(NamedTuple):
+    """What scans add to."""
+
+    sides: Array  # (2, terms) probabilities of being in and out
+    odds: Array  # (3, terms) the latest log odds, the least and the greatest
+    slab: Array  # (3, columns) weighted by inclusion: means, their squares, and variances
+    sizes: Array  # (terms + 1,)
+    work: Array  # (2,) moves made, and whether more room was wanted
+
+
+@part
+def _switch(terms: Terms, state: Swept, chain: Chain, term: int) -> None:
+    for column in range(terms.starts[term], terms.starts[term + 1]):
+        toggle(state, column)
+    state.counts[TERMS] += -1 if chain.held[term] else 1
+    chain.held[term] = not chain.held[term]
+
+
+@part
+def _rebuild(terms: Terms, state: Swept, chain: Chain) -> None:
+    for column in range(len(terms.unit)):
+        state.added[column] = terms.penalties[chain.penalty[0]] * terms.unit[column]
+    clear(state)
+    for column in range(terms.starts[0]):
+        toggle(state, column)
+    for term in range(len(chain.held)):
+        if chain.held[term]:
+            chain.held[term] = False
+            _switch(terms, state, chain, term)
+
+
+@inlined
+def _movable(terms: Terms, chain: Chain, term: int) -> bool:
+    """Whether heredity lets a term enter or leave."""
+    for index in range(terms.parent_starts[term], terms.parent_starts[term + 1]):
+        if not chain.held[terms.parents[index]]:
+            return False
+    for index in range(terms.child_starts[term], terms.child_starts[term + 1]):
+        if chain.held[terms.children[index]]:
+            return False
+    return True
+
+
+@inlined
+def _fits(terms: Terms, state: Swept, sums: Sums, columns: int) -> bool:
+    if len(state.slotted) < columns <= terms.max_columns:
+        sums.work[1] = 1
+    return columns <= len(state.slotted)
+
+
+@part
+def _list(terms: Terms, state: Swept, term: int, count: int) -> tuple[int, float]:
+    """List a term's columns for `trial`. Returns the new count and the term's log prior odds."""
+    log_odds = terms.log_odds[term]
+    for column in range(terms.starts[term], terms.starts[term + 1]):
+        state.listed[count], count = column, count + 1
+        if state.added[column] > 0:
+            log_odds += log(state.added[column]) / 2
+    return count, log_odds
+
+
+@inlined
+def _add_slab(
+    sums: Sums, column: int, weight: float, estimate: float, inverse: float, fit: tuple
+) -> None:
+    mean = fit[1] * estimate
+    sums.slab[0, column] += weight * mean
+    sums.slab[1, column] += weight * mean * mean
+    sums.slab[2, column] += weight * (fit[2] * estimate * estimate + fit[4] * inverse)
+
+
+@part
+def _flips(terms: Terms, rule: Rule, state: Swept, chain: Chain, sums: Sums, eager: float) -> None:
+    """Record each term's conditional posterior, and propose to flip it."""
+    diagonal, response, last = state.diagonal, state.response, len(state.response) - 1
+    now = score(rule, state.counts[COLUMNS], response[last])
+    for term in chain.order:
+        inside, low, high = chain.held[term], terms.starts[term], terms.starts[term + 1]
+        sign, size = -1 if inside else 1, state.counts[TERMS]
+        columns = state.counts[COLUMNS] + sign * (high - low)
+        odds, other = -sign * -DEAD, now
+        possible = terms.log_size[size + sign] > ALIVE and _movable(terms, chain, term)
+        if possible and _fits(terms, state, sums, columns):
+            prior, added, change = terms.log_odds[term], state.added[low], 0.0
+            if high > low + 1:
+                prior = _list(terms, state, term, 0)[1]
+                change = trial(state, high - low)
+                rss = state.block[high - low, high - low]
+            else:
+                pivot = diagonal[low] if inside else max(diagonal[low], added, SINGULAR / 2)
+                rss = response[last] - response[low] ** 2 / pivot
+                if added == 0 and 0 < pivot < SINGULAR:
+                    change = DEAD
+                elif terms.det_power != 0:
+                    change = log(abs(pivot))
+                    prior += log(added) / 2 if added > 0 else 0.0
+            if change > ALIVE:
+                other = score(rule, columns, rss)
+                gain = other[0] - now[0] + terms.det_power * change
+                odds = prior + sign * (gain + terms.log_size[size + sign] - terms.log_size[size])
+        small = exp(-abs(odds))
+        large = 1 / (1 + small)
+        within = large if odds > 0 else small * large
+        sums.sides[0, term] += within
+        sums.sides[1, term] += small * large if odds > 0 else large
+        sums.odds[0, term] = odds
+        sums.odds[1, term] = min(sums.odds[1, term], odds)
+        sums.odds[2, term] = max(sums.odds[2, term], odds)
+        for column in range(low, high if within > 0 else low):
+            if inside:
+                _add_slab(sums, column, within, response[column], -diagonal[column], now)
+            elif high == low + 1:
+                inverse = 1 / max(diagonal[low], state.added[low])
+                _add_slab(sums, low, within, response[low] * inverse, inverse, other)
+            else:
+                row = state.block[column - low]
+                _add_slab(sums, column, within, row[high - low], -row[column - low], other)
+        if uniform(chain.random) < eager * (1.0 if sign * odds > 0 else small):
+            _switch(terms, state, chain, term)
+            now = other
+            sums.work[0] += 1
+            if state.counts[STALE]:
+                _rebuild(terms, state, chain)
+                now = score(rule, state.counts[COLUMNS], response[last])
+    for column in range(terms.starts[0]):
+        _add_slab(sums, column, 1.0, response[column], -diagonal[column], now)
+    sums.sizes[state.counts[TERMS]] += 1
+
+
+@part
+def _try_swap(
+    terms: Terms, rule: Rule, state: Swept, chain: Chain, sums: Sums, pair: tuple, bias: float
+) -> None:
+    """Accept or reject an exchange of two terms. ``bias`` is the log ratio of the proposals."""
+    old, new = pair
+    if chain.held[new] or not _movable(terms, chain, old):
+        return
+    chain.held[old] = False
+    allowed = _movable(terms, chain, new)
+    chain.held[old] = True
+    leaving, before = _list(terms, state, old, 0)
+    count, after = _list(terms, state, new, leaving)
+    columns = state.counts[COLUMNS] + count - 2 * leaving
+    change = trial(state, count) if allowed and _fits(terms, state, sums, columns) else DEAD
+    if change < ALIVE:
+        return
+    gain = score(rule, columns, state.block[count, count])[0] + terms.det_power * change
+    gain -= score(rule, state.counts[COLUMNS], state.response[len(state.response) - 1])[0]
+    if uniform(chain.random) < exp(gain + after - before - bias):
+        _switch(terms, state, chain, old)
+        _switch(terms, state, chain, new)
+        sums.work[0] += 2
+        if state.counts[STALE]:
+            _rebuild(terms, state, chain)
+
+
+@part
+def _informed_swap(terms: Terms, rule: Rule, state: Swept, chain: Chain, sums: Sums) -> None:
+    """Take out one column, and propose another in its place by how well each would fit.
+
+    The proposal depends only on the columns that stay, so its reverse has the same normaliser.
+    """
+    slot = int(uniform(chain.random) * state.counts[COLUMNS])
+    old, last, weight = state.slotted[slot], len(state.response) - 1, chain.work
+    if not terms.single[old]:
+        return
+    row, inverse, fit = state.rows[slot], -1 / state.diagonal[old], state.response[old]
+    rss, own = state.response[last] + fit * fit * inverse, log(clamped(state.response[last]))
+    total = 0.0
+    for j in range(len(weight)):
+        pivot = state.diagonal[j] + row[j] * row[j] * inverse
+        cross = state.response[j] + row[j] * fit * inverse
+        gain = rule.power * (own - log(clamped(rss - cross * cross / max(pivot, SINGULAR))))
+        weight[j] = exp(min(gain, 600.0)) * terms.single[j] if state.slot[j] < 0 else 0.0
+        total += weight[j]
+    # Leaving the present column out of the proposal makes the chain move more (Liu, 1996).
+    target, new = uniform(chain.random) * total, 0
+    while new < len(weight) - 1 and target >= weight[new]:
+        target, new = target - weight[new], new + 1
+    if weight[new] > 0:
+        bias = log(weight[new]) - log(total) + log(max(total - weight[new], 0.0) + 1)
+        _try_swap(terms, rule, state, chain, sums, (terms.owner[old], terms.owner[new]), bias)
+
+
+@part
+def _random_swap(terms: Terms, rule: Rule, state: Swept, chain: Chain, sums: Sums) -> None:
+    """Propose to exchange any two terms, which factors need. Wider terms leave more readily."""
+    old = terms.owner[state.slotted[int(uniform(chain.random) * state.counts[COLUMNS])]]
+    new = int(uniform(chain.random) * len(chain.held))
+    if old >= 0:
+        leaving = terms.starts[old + 1] - terms.starts[old]
+        coming, count = terms.starts[new + 1] - terms.starts[new], state.counts[COLUMNS]
+        bias = log(leaving / count * (count + coming - leaving) / coming)
+        _try_swap(terms, rule, state, chain, sums, (old, new), bias)
+
+
+@part
+def _move_penalty(terms: Terms, rule: Rule, state: Swept, chain: Chain, sums: Sums) -> None:
+    here = chain.penalty[0]
+    there = here + (1 + int(3 * uniform(chain.random))) * (1 if uniform(chain.random) < 0.5 else -1)
+    if 0 <= there < len(terms.penalties):
+        rss, log_det = fit_under(state, 1.0)
+        new_rss, new_det = fit_under(state, terms.penalties[there] / terms.penalties[here])
+        gain = rule.power * log(clamped(rss) / clamped(new_rss)) + (log_det - new_det) / 2
+        if uniform(chain.random) < exp(gain):
+            chain.penalty[0] = there
+            _rebuild(terms, state, chain)
+            sums.work[0] += state.counts[COLUMNS] / 2
+
+
+@kernel
+def run_scans(
+    terms: Terms,
+    rule: Rule,
+    state: Swept,
+    chain: Chain,
+    sums: Sums,
+    scans: int,
+    visits: Array,
+    moving: bool,
+) -> None:
+    """Run scans, noting the model at even intervals in ``visits``, which is filled with −1.
+
+    Unless ``moving``, only the conditional posteriors are recorded.
+    """
+    order, grouped = chain.order, len(terms.owner) - terms.starts[0] > len(chain.held)
+    for scan in range(scans):
+        if scan % _REFRESH_SCANS == 0:
+            _rebuild(terms, state, chain)
+            for i in range(len(order)):
+                j = int(uniform(chain.random) * (i + 1))
+                order[i], order[j] = order[j], order[i]
+        _flips(terms, rule, state, chain, sums, _EAGERNESS * moving)
+        if moving and state.counts[TERMS]:
+            for _ in range(1 + state.counts[TERMS] // 8):
+                _informed_swap(terms, rule, state, chain, sums)
+            for _ in range(len(order) // 4 + 1 if grouped else 0):
+                _random_swap(terms, rule, state, chain, sums)
+        if len(terms.penalties) > 1 and scan % _PENALTY_SCANS == 0 and moving:
+            _move_penalty(terms, rule, state, chain, sums)
+        if (scan + 1) * len(visits) // scans > scan * len(visits) // scans:
+            visit, count = visits[scan * len(visits) // scans], 0
+            for term in range(len(order)):
+                if chain.held[term]:
+                    visit[count], count = term, count + 1

@@ -1,0 +1,187 @@
+"""What every search is given, and what it returns."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from bma_pp.arrays import Array
+from bma_pp.priors.coefficients import CoefficientPrior
+from bma_pp.subsets.members import MEMBER_CELLS, Members, thin
+from bma_pp.subsets.running import Runner
+from bma_pp.subsets.space import Space, distinct, padded
+
+if TYPE_CHECKING:
+    from bma_pp.subsets.gaussian import Gaussian
+
+KEPT_LEADERS = 1000
+"""How many of the most probable models can be listed."""
+
+KEPT_SAMPLE = 4096
+"""How many weighted models stand for the whole posterior."""
+
+
+class Problem(ABC):
+    """A response, standardised columns and priors: everything that fixes the posterior."""
+
+    space: Space
+    prior: CoefficientPrior | None
+
+    @abstractmethod
+    def log_evidence(self, models: Array) -> Array:
+        """Return log evidences up to one constant. A singular model has −∞."""
+
+    @abstractmethod
+    def log_determinant(self, models: Array) -> Array:
+        """Return the log determinant of each model's correlation matrix."""
+
+    @abstractmethod
+    def fit_each(self, models: Array) -> tuple[Array, Members]:
+        """Return log evidences, and members whose weights sum to one within each model."""
+
+    @abstractmethod
+    def _members(self, models: Array, weights: Array, most: int) -> Members: ...
+
+    @abstractmethod
+    def linearised(self, terms: Sequence[int]) -> "Gaussian":
+        """Return the Gaussian problem that is most like this one near the fit of some terms."""
+
+    @abstractmethod
+    def fit_seconds(self, columns: float) -> float:
+        """Return the nominal cost of fitting one model afresh."""
+
+    def log_prior(self, models: Array) -> Array:
+        """Return log prior weights up to one constant."""
+        dilution = self.log_determinant(models) if self.space.diluted else 0
+        return self.space.log_weight(models) + dilution
+
+    def log_posterior(self, models: Array) -> Array:
+        """Return log posterior weights up to one constant."""
+        return self.log_evidence(models) + self.log_prior(models)
+
+    def scorer(self) -> Callable[[Sequence[int]], float]:
+        """Return `log_posterior` for one model at a time, which may remember the last."""
+        return lambda terms: self.log_posterior(padded([terms]))[0]
+
+    def members(self, models: Array, weights: Array, most: int) -> Members:
+        """Return the posteriors of weighted models, thinned to at most ``most`` members."""
+        most = int(np.clip(MEMBER_CELLS // self._cells(models), min(most, 8), most))
+        chosen, weights = thin(weights, most)
+        members = self._members(models[chosen], weights, most)
+        members.model[:] = chosen[members.model]
+        return members
+
+    def chunks(self, models: Array) -> Iterator[slice]:
+        """Cut a list of models into runs whose covariances take bounded memory."""
+        step = int(np.clip(MEMBER_CELLS // 8 // self._cells(models), 1, 512))
+        return (slice(start, start + step) for start in range(0, len(models), step))
+
+    def _cells(self, models: Array) -> int:
+        widths = np.append(self.space.widths, 0)[models].sum(axis=1)
+        return int(self.space.fixed + widths.max(initial=0) + 1) ** 2
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How a search runs. Enumeration reads only ``run``."""
+
+    seed: int = 0
+    tolerance: float | None = None
+    chains: int = 4
+    run: Runner = field(default_factory=Runner)
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """The outcome of a search.
+
+    Attributes
+    ----------
+    log_odds
+        Each term's posterior log odds of inclusion.
+    sizes
+        The probability of each number of free terms.
+    slab_mean, slab_variance
+        Each column's coefficient given that it is included.
+    models, weights
+        A weighted sample that stands for the whole posterior.
+    leaders
+        A list that holds the most probable models found.
+    evaluated
+        How many models were scored.
+    log_total
+        The log of the summed posterior weights, where that is known.
+    mean, within, between, noise
+        From enumeration: the averaged coefficients with the intercept last, the two parts of
+        their covariance, and the mean of σ².
+    penalties
+        From Gaussian enumeration under ridge: the probability of each penalty.
+    batches, visits, scans
+        From chains: batch means of inclusion ``(chains, batches, terms)``, the share of each half
+        of the chains spent in each of ``models``, and the scans in a batch.
+    """
+
+    log_odds: Array
+    sizes: Array
+    slab_mean: Array
+    slab_variance: Array
+    models: Array
+    weights: Array
+    leaders: Array
+    evaluated: int
+    log_total: float | None = None
+    mean: Array | None = None
+    within: Array | None = None
+    between: Array | None = None
+    noise: float | None = None
+    penalties: Array | None = None
+    batches: Array | None = None
+    visits: Array | None = None
+    scans: int = 0
+    notes: tuple[str, ...] = ()
+
+
+type Search = Callable[[Problem, Settings], Posterior]
+
+
+def merged(models: Array, weights: Array) -> tuple[Array, Array]:
+    """Return each different model once, with its share of the weights."""
+    different, where = distinct(models)
+    return different, np.bincount(where, weights) / weights.sum()
+
+
+def sampled_slabs(problem: Problem, models: Array, weights: Array) -> tuple[Array, Array]:
+    """Return each column's mean and variance given inclusion, from weighted models.
+
+    A term that none of them holds is judged by adding it to the heaviest.
+    """
+    space = problem.space
+    members = problem.members(models, weights, KEPT_SAMPLE)
+    sums = _column_sums(members, members.weight, space.columns)
+    best = [int(term) for term in models[np.argmax(weights)] if term >= 0]
+    unseen = np.flatnonzero(sums[0, space.starts[:-1]] == 0)
+    grown = {term: {*best, term, *space.parents[term]} for term in unseen}
+    grown = {term: terms for term, terms in grown.items() if space.allows(list(terms))}
+    added, trials = np.array(list(grown), dtype=int), padded([list(t) for t in grown.values()])
+    owner = np.append(space.owner, -1)
+    for chunk in problem.chunks(trials):
+        evidence, members = problem.fit_each(trials[chunk])
+        own = owner[members.columns] == added[chunk][members.model, None]
+        shares = members.weight * np.isfinite(evidence)[members.model]
+        sums += _column_sums(members, shares, space.columns, own)
+    return slab_moments(sums[0], sums[1:])
+
+
+def slab_moments(mass: Array, sums: Array) -> tuple[Array, Array]:
+    """Return means and variances from weighted sums of means, their squares, and variances."""
+    mean, square, within = sums / np.where(mass > 1e-280, mass, np.nan)
+    return mean, within + np.maximum(square - mean**2, 0)
+
+
+def _column_sums(members: Members, weights: Array, size: int, counted: Array | int = 1) -> Array:
+    shares = weights[:, None] * counted
+    parts = [np.ones(members.mean.shape), members.mean, members.mean**2, members.variances]
+    columns = members.columns.ravel()
+    return np.array([np.bincount(columns, (shares * v).ravel(), size + 1)[:-1] for v in parts])
