@@ -7,27 +7,30 @@ hyperparameters add nothing.
 Schwarz (1978), Estimating the dimension of a model.
 """
 
+from dataclasses import replace
 from math import prod
 
 import numpy as np
 
 from bma_pp.arrays import Array, Draws
 from bma_pp.errors import BmaError
-from bma_pp.estimators import exact, laplace
+from bma_pp.estimators import automatic, exact, laplace
 from bma_pp.estimators.estimate import Estimate, Settings
-from bma_pp.estimators.optimum import Objective, Peak, continuous_target, starting_points
+from bma_pp.estimators.optimum import Objective, Peak, continuous, starting_points
+from bma_pp.estimators.problem import Problem
 from bma_pp.graph.correlated import is_correlated
 from bma_pp.graph.moments import defining_graphs
 from bma_pp.graph.spec import Spec
 from bma_pp.graph.target import Target
 
 _DIFFERENCE = 3e-5
+_MOST_EVOLVED = 30
 
 
 def criterion(spec: Spec, settings: Settings, starts: Draws | None = None) -> tuple[float, int]:
     """Return the criterion and the number of parameters. `starts` are draws to climb from."""
     relevant, rng = spec.relevant(), np.random.default_rng(settings.seed)
-    target = continuous_target(Target(relevant), "bic")
+    target = continuous(Problem.of(spec), "bic").target
     likelihood = _log_likelihood(relevant, target)
     rows = sum(_rows(relevant, name) for name in relevant.observed)
     if not target.size:
@@ -46,13 +49,19 @@ def criterion(spec: Spec, settings: Settings, starts: Draws | None = None) -> tu
 def estimate(spec: Spec, settings: Settings) -> Estimate:
     """Return minus half the criterion in place of the log evidence."""
     value, count = criterion(spec, settings)
-    draws = None
-    if exact.solve(spec) is None:
-        rng, target = np.random.default_rng(settings.seed), Target(spec.relevant())
-        mode = laplace.find_modes(target, rng)[0]
-        draws = laplace.approximate_draws(spec, target, mode, settings.draws, rng)[0]
+    draws = None if exact.solve(spec) else _posterior(spec, settings)
     reason = f"Minus half of BIC, as asked. Identified parameters: {count}."
     return Estimate(-value / 2, np.nan, "bic", reason, draws, {"parameters": count})
+
+
+def _posterior(spec: Spec, settings: Settings) -> Draws | None:
+    """Draws for predictions: from around the mode, or by sampling if that is not smooth."""
+    rng, problem = np.random.default_rng(settings.seed), laplace.smooth_problem(spec, "bic")
+    try:
+        mode = laplace.find_modes(problem.target, rng)[0]
+    except BmaError:
+        return automatic.estimate(spec, replace(settings, tolerance=0.1)).draws
+    return laplace.approximate_draws(problem, mode, settings.draws, rng)[0]
 
 
 def _rows(spec: Spec, name: str) -> float:
@@ -83,19 +92,20 @@ def _log_likelihood(spec: Spec, target: Target) -> Objective:
 
 
 def _maximum(likelihood: Objective, starts: Array) -> Peak:
-    peaks = likelihood.peaks(starts)
-    # A scale that has shrunk to rounding error is a likelihood that has no bound.
-    bounded = [
-        peak
-        for peak in peaks
-        if peak.converged and np.all(np.abs(peak.basis).max(axis=1) > 1e-11 * np.abs(peak.point))
-    ]
-    if not bounded:
-        raise BmaError(
-            "its likelihood has no maximum, as when a scale can shrink onto the data, so it has "
-            "no BIC. Use the evidence, with method='auto'."
-        )
-    return bounded[0]
+    nudge = 1e-10 * np.abs(starts).max(axis=0)
+    for peak in likelihood.peaks(starts):
+        if not peak.proper and len(nudge) <= _MOST_EVOLVED:
+            peak = likelihood.evolve(peak, 1e7 * nudge)
+        # A peak as narrow as rounding error is a scale that has shrunk onto the data.
+        if (
+            peak.converged
+            and likelihood(peak.point[None] * (1 + 1e-10) + nudge)[0] > peak.value - 1
+        ):
+            return peak
+    raise BmaError(
+        "its likelihood has no maximum, as when a scale can shrink onto the data, so it has "
+        "no BIC. Use the evidence, with method='auto'."
+    )
 
 
 def _rank(spec: Spec, target: Target, points: Array) -> int:

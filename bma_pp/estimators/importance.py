@@ -18,8 +18,8 @@ from bma_pp.averaging.allotment import allot
 from bma_pp.errors import BmaError
 from bma_pp.estimators import exact, pareto
 from bma_pp.estimators.estimate import Estimate, Settings
-from bma_pp.estimators.laplace import find_modes
-from bma_pp.estimators.optimum import Peak, continuous_target
+from bma_pp.estimators.laplace import find_modes, smooth_problem
+from bma_pp.estimators.optimum import Peak
 from bma_pp.graph.spec import Spec
 from bma_pp.graph.target import Target
 
@@ -32,10 +32,10 @@ _WORST_K = 0.6
 
 def estimate(spec: Spec, settings: Settings) -> Estimate:
     """Return the importance sampling estimate, or refuse if its error cannot be believed."""
-    rng = np.random.default_rng(settings.seed)
-    target = continuous_target(Target(spec.relevant()), "importance")
-    if not target.size:
+    if not spec.relevant().free:
         return exact.estimate(spec, settings)
+    rng, problem = np.random.default_rng(settings.seed), smooth_problem(spec, "importance")
+    target = problem.target
     proposal, *others = find_modes(target, rng)
     if others:
         raise BmaError(
@@ -56,8 +56,8 @@ def estimate(spec: Spec, settings: Settings) -> Estimate:
         log_evidence=float(logsumexp(log_weights) - np.log(len(log_weights))),
         error=error,
         method="importance",
-        reason="Importance sampling around the mode, as asked.",
-        draws=spec.complete(target.constrain(points), settings.draws, rng),
+        reason=f"{problem.description}Importance sampling around the mode, as asked.",
+        draws=problem.completed(target.constrain(points), rng),
         diagnostics={"pareto_k": k, "evaluations": len(log_weights) + _ADAPTATIONS * batch},
     )
 

@@ -11,8 +11,11 @@ from bma_pp.arrays import Draws
 from bma_pp.averaging.allotment import allot
 from bma_pp.errors import BmaError
 from bma_pp.estimators import exact, pareto
+from bma_pp.estimators.collapsed import collapse
 from bma_pp.estimators.estimate import Estimate, Settings
-from bma_pp.estimators.optimum import Objective, Peak, continuous_target, starting_points
+from bma_pp.estimators.optimum import Objective, Peak, continuous, starting_points
+from bma_pp.estimators.problem import Problem
+from bma_pp.graph.hierarchy import levels_of
 from bma_pp.graph.spec import Spec
 from bma_pp.graph.target import Target
 
@@ -40,28 +43,39 @@ def find_modes(target: Target, rng: np.random.Generator) -> list[Peak]:
     return [mode for mode in modes if mode.log_volume > modes[0].log_volume - _NEGLIGIBLE]
 
 
+def smooth_problem(spec: Spec, method: str) -> Problem:
+    """The density to approximate. A hierarchy has a funnel, so its conjugate effects go first."""
+    found = collapse(spec)
+    if found is not None and found.rest.free:
+        taken = {name for block in found.blocks for name in block.free}
+        centred = any(spec.dependencies[name] - taken for name in taken)
+        if centred or levels_of(spec.relevant()):
+            return continuous(Problem.of(spec, found), method)
+    return continuous(Problem.of(spec), method)
+
+
 def approximate_draws(
-    spec: Spec, target: Target, mode: Peak, count: int, rng: np.random.Generator
+    problem: Problem, mode: Peak, count: int, rng: np.random.Generator
 ) -> tuple[Draws, float]:
     """Draws from the normal, reweighted to the posterior if Pareto k allows, and that k."""
+    target = problem.target
     scores = rng.standard_normal((_OVERSAMPLING * count, target.size))
     points = mode.point + scores @ mode.basis.T
     ratios = log_posterior(target)(points) + (scores**2).sum(axis=1) / 2
     log_weights, k = pareto.smooth(ratios[None])
     weights = np.exp(log_weights[0]) if k[0] <= pareto.good_k(len(points)) else np.isfinite(ratios)
     draws = target.constrain(points[allot(weights * 1.0, count, rng)])
-    return spec.complete(draws, count, rng), float(k[0])
+    return problem.completed(draws, rng), float(k[0])
 
 
 def estimate(spec: Spec, settings: Settings) -> Estimate:
     """Return Laplace's approximation, whose error is not known."""
-    rng = np.random.default_rng(settings.seed)
-    target = continuous_target(Target(spec.relevant()), "laplace")
-    if not target.size:
+    if not spec.relevant().free:
         return exact.estimate(spec, settings)
-    modes = find_modes(target, rng)
-    reason = "A normal approximation at the mode, as asked."
+    rng, problem = np.random.default_rng(settings.seed), smooth_problem(spec, "laplace")
+    modes = find_modes(problem.target, rng)
+    reason = f"{problem.description}A normal approximation at the mode, as asked."
     if len(modes) > 1:
         reason += " The posterior has other modes, and their mass is left out."
-    draws, k = approximate_draws(spec, target, modes[0], settings.draws, rng)
+    draws, k = approximate_draws(problem, modes[0], settings.draws, rng)
     return Estimate(modes[0].log_volume, np.nan, "laplace", reason, draws, {"pareto_k": k})

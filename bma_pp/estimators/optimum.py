@@ -5,12 +5,13 @@ parameters, and a whole Hessian or line search is one batched call.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from bma_pp.arrays import Array
 from bma_pp.errors import BmaError
+from bma_pp.estimators.problem import Problem
 from bma_pp.graph.target import Target
 
 MAX_DIMENSIONS = 1000
@@ -22,6 +23,7 @@ _LENGTHS = np.concatenate(
 )
 _GAIN = 1e-10
 _CANDIDATES = 1000
+_GENERATIONS, _LEVEL = 1500, 1e-7
 
 type Function = Callable[[Array], Array]
 
@@ -79,6 +81,26 @@ class Objective:
             raise BmaError("its density is zero at every point tried, so it has no maximum.")
         return sorted(found, key=lambda peak: -peak.value)
 
+    def evolve(self, peak: Peak, spread: Array) -> Peak:
+        """Go on from where Newton's method stalls, at a kink or an edge, without derivatives.
+
+        Each generation is drawn with the covariance of the last one's best steps.
+        """
+        rng, size = np.random.default_rng(0), len(spread)
+        centre, root, best = peak.point, np.diag(spread), peak
+        for _ in range(_GENERATIONS):
+            steps = rng.standard_normal((100 + 20 * size, size)) @ root
+            values = self(centre + steps)
+            elite = np.argsort(-values)[: len(steps) // 5]
+            if values[elite[0]] > best.value:
+                best = replace(peak, point=centre + steps[elite[0]], value=values[elite[0]])
+            if not values[elite[0]] - values[elite[-1]] > _LEVEL:
+                return replace(best, converged=bool(np.isfinite(best.value)))
+            centre = centre + steps[elite].mean(axis=0)
+            blend = np.vstack([steps[elite] / np.sqrt(len(elite)), root]) / np.sqrt(2)
+            root = 1.02 * np.linalg.qr(blend, mode="r")
+        return replace(best, converged=peak.converged and best.value < peak.value + 1e-3)
+
     def _climb(self, point: Array, known: list[Peak]) -> Peak | None:
         basis, value, rests = np.eye(len(point)), float(self(point[None])[0]), 0
         for _ in range(_ITERATIONS):
@@ -127,8 +149,9 @@ class Objective:
             return (up - down) / (2 * _DIFFERENCE), curvature / _DIFFERENCE**2
 
 
-def continuous_target(target: Target, method: str) -> Target:
+def continuous(problem: Problem, method: str) -> Problem:
     """Refuse a model that has no smooth peak to find, or too many dimensions."""
+    target = problem.target
     if target.discrete.any():
         raise BmaError(
             f"method={method!r} needs continuous parameters, and some are discrete. "
@@ -139,7 +162,7 @@ def continuous_target(target: Target, method: str) -> Target:
             f"method={method!r} takes at most {MAX_DIMENSIONS:,} parameters, and it has "
             f"{target.size:,}. Use method='auto'."
         )
-    return target
+    return problem
 
 
 def starting_points(target: Target, objective: Objective, rng: np.random.Generator) -> Array:

@@ -110,17 +110,18 @@ def fit_model(
         loo, loo_refusal = _loo(posterior, whole, settings, options)
         share = 1 - (fraction or 0)
         fitted = share * (_mean_log_likelihood(posterior, seed) + prepared.log_jacobian)
+    log_evidence = float(found.log_evidence + share * prepared.log_jacobian)
     improper = "fractional" if fraction else prepared.convention.improper
     return Fit(
         name=prepared.name,
-        log_evidence=float(found.log_evidence + share * prepared.log_jacobian),
+        log_evidence=log_evidence,
         error=float(found.error),
         method=found.method,
         reason=found.reason,
         seed=seed,
         options=replace(options, posterior=None),
         draws=whole.draws,
-        diagnostics=whole.diagnostics,
+        diagnostics=_shifted(whole, log_evidence),
         observed=prepared.observed,
         loo=loo,
         loo_refusal=loo_refusal,
@@ -160,6 +161,13 @@ def estimate_with(
     method = part.method if whole.method == "exact" else whole.method
     difference = whole.log_evidence - part.log_evidence
     return whole, replace(whole, log_evidence=difference, error=error_of_both, method=method)
+
+
+def _shifted(whole: Estimate, log_evidence: float) -> dict[str, float | Array]:
+    """The diagnostics, with the cross-checks on the scale of the evidence that is reported."""
+    checks = {"replicates", "tempering"} & whole.diagnostics.keys()
+    shift = log_evidence - whole.log_evidence
+    return {**whole.diagnostics, **{key: whole.diagnostics[key] + shift for key in checks}}
 
 
 def _to_power(spec: Spec, power: float) -> Spec:

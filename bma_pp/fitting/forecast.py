@@ -66,15 +66,16 @@ def forecast(posterior: Posterior, new_data: Any, expected: bool, seed: int) -> 
     for name, part in scene.parts.items():
         response = _Response(posterior, scene, name, expected, derive_seed(seed, "predict"))
         known = None if np.isnan(part.values).all() else np.ravel(part.values)
-        labels = part.labels
+        labels, predictive = part.labels, response.predictive()
+        caveats = predictive.notes if isinstance(predictive, Simulated) else ()
         forecasts[name] = Forecast(
             labels.shape,
             labels.dims,
             labels.coords,
             name=name,
-            predictive=response.predictive(),
+            predictive=predictive,
             observed=known,
-            notes=scene.notes,
+            notes=scene.notes + caveats,
         )
     return forecasts
 
@@ -83,8 +84,8 @@ def replicate(prepared: Prepared, draws: Draws, count: int, rng: np.random.Gener
     """A new observation of the training rows for each draw, on the original scale."""
     result = {}
     for name, item in prepared.observed.items():
-        if item.values is not None:
-            given = _predicted(prepared.spec, name, draws, count, rng)
+        given = _predicted(prepared.spec, name, draws, count, rng)
+        if given.simulable:
             values = given.simulate(slice(0, given.length), rng).reshape(count, *item.shape)
             result[name] = to_original_scale(values, prepared.transforms.get(name))
     return result
@@ -146,12 +147,13 @@ class _Response:
             self.scene.parts[self.name].first,
             np.asarray(spec.observed[self.name].values).shape,
         )
-        if frozen is None or not first:
-            return frozen
+        if frozen is None:
+            return None
 
         def new_rows(values: Array) -> Array:
             whole = np.reshape(values, shape) if np.size(values) == prod(shape) else values
-            return np.broadcast_to(whole, shape)[first:].copy()
+            whole = np.broadcast_to(whole, shape)
+            return whole[first:].copy() if first else whole
 
         kwds = {key: new_rows(values) for key, values in frozen.kwds.items()}
         return SimpleNamespace(dist=frozen.dist, args=tuple(map(new_rows, frozen.args)), kwds=kwds)

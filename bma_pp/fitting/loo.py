@@ -41,7 +41,7 @@ class Loo:
     pointwise, pareto_k
         Each row's log density, and its Pareto k: NaN where it is exact or was refitted.
     means
-        Each cell's mean, NaN for a likelihood Potential.
+        Each cell's mean, NaN where the likelihood cannot be drawn from.
     method
         ``"exact"`` or ``"psis"``.
     good_k
@@ -200,9 +200,7 @@ class _Scorer:
         transform, rng = self._prepared.transforms.get(name), generator(self._seed, "loo means")
         for rows in row_blocks(given):
             density = given.log_density(rows)
-            potential = self._spec.observed[name].rv is None
-            means = density * np.nan if potential else cell_means(given, rows, transform, rng)
-            parts.append(importance_scores(density, means))
+            parts.append(importance_scores(density, cell_means(given, rows, transform, rng)))
             fitted += _log_mean(density).sum()
         density, means, k = map(np.concatenate, zip(*parts, strict=True))
         return _Rows(density, means, k, fitted)

@@ -142,9 +142,8 @@ class _Repair:
         jacobian = np.broadcast_to(self._prepared.jacobian(name, shape), shape)
         self.loo.pointwise[name].flat[row.term] = score + jacobian.flat[row.term]
         self.loo.pareto_k[name].flat[row.term] = k
-        if self._spec.observed[name].rv is not None:
-            given, rows, term = self._locate(row, draws, len(weights))
-            rng = generator(self._settings.seed, "means")
-            means = cell_means(given, rows, self._prepared.transforms.get(name), rng)
-            means = means.reshape(len(weights), given.terms, -1)[weights > 0, term]
-            self.loo.means[name].reshape(prod(shape), -1)[row.term] = weights[weights > 0] @ means
+        given, rows, term = self._locate(row, draws, len(weights))
+        rng = generator(self._settings.seed, "means")
+        means = cell_means(given, rows, self._prepared.transforms.get(name), rng)
+        means = means.reshape(len(weights), given.terms, -1)[weights > 0, term]
+        self.loo.means[name].reshape(prod(shape), -1)[row.term] = weights[weights > 0] @ means

@@ -22,7 +22,17 @@ from bma_pp.graph.likelihood import Conditional
 from bma_pp.transforms import Affine, Transform
 
 # Observations simulated in all, and at most for each draw, to find a mean that has no formula.
-_SIMULATED, _REPEATS = 4e7, (16, 400)
+_SIMULATED, _REPEATS = 2e7, (16, 400)
+_BULK = 0.995
+
+_NO_VARIANCE = (
+    "Tails as heavy as these have no variance, so rely on the interval. Where a variance is given, "
+    "the farthest 0.5% of values were pulled in to get it."
+)
+_NO_MEAN = (
+    "Tails as heavy as these may have no mean or variance on the original scale, so rely on the "
+    "quantiles. The moments describe the draws."
+)
 
 
 def row_blocks(given: Conditional) -> Iterator[slice]:
@@ -48,6 +58,8 @@ def cell_means(
     given: Conditional, rows: slice, transform: Transform | None, rng: np.random.Generator
 ) -> Array:
     """Values for each draw whose average over draws estimates each cell's mean."""
+    if not given.simulable:
+        return np.full((given.count, (rows.stop - rows.start) * given.cells), np.nan)
     known = cell_moments(given, rows, transform)
     return known[0] if known else to_original_scale(given.simulate(rows, rng), transform)
 
@@ -135,14 +147,27 @@ class Simulated:
             mean, spread = means.mean(axis=0), means.var(axis=0)
             if self.expected or not known:
                 return mean, spread
-            noise = known[1].mean(axis=0) if len(known) > 1 else np.full(len(mean), np.nan)
-            # A prior on Student's degrees of freedom leaves a little mass where the variance is
-            # infinite. Unless that is most draws, the spread of the observations says more.
-            infinite = len(known) > 1 and np.isinf(known[1]).mean(axis=0) > 0.5
-            simulated = ~np.isfinite(noise) & ~np.asarray(infinite)
-            if simulated.any():
-                noise[simulated] = ((self._sample(rows) - means) ** 2).mean(axis=0)[simulated]
+            if len(known) == 1:
+                return mean, spread + ((self._sample(rows) - means) ** 2).mean(axis=0)
+            noise, unbounded = known[1].mean(axis=0), np.isinf(known[1]).mean(axis=0)
+        # A prior on Student's degrees of freedom leaves some mass where there is no variance.
+        # Unless that is most of it, a figure for the bulk says more than infinity does.
+        partly = (unbounded > 0) & (unbounded < 0.5)
+        if partly.any():
+            squares = (self._sample(rows) - means)[:, partly] ** 2
+            noise[partly] = np.minimum(squares, np.quantile(squares, _BULK, axis=0)).mean(axis=0)
         return mean, spread + noise
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """A caveat, where a moment that is reported does not strictly exist."""
+        given = self._given
+        if given.standard not in (stats.t, stats.cauchy):
+            return ()
+        if not isinstance(self.transform, Affine | None):
+            return (_NO_MEAN,)
+        variance = given.moments(slice(0, 1))[1]
+        return (_NO_VARIANCE,) if np.isinf(variance).any() and not self.expected else ()
 
     def _sample(self, rows: slice) -> Array:
         given, rng = self._given, generator(self.seed, "sample", rows.start)

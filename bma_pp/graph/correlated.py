@@ -94,6 +94,7 @@ class Normals:
     cells: int = 1
     terms: int = 1
     discrete: bool = False
+    simulable: bool = True
     standard: Any = stats.norm
 
     @property

@@ -8,11 +8,13 @@ from typing import Any, Protocol
 
 import numpy as np
 import pytensor.tensor as pt
+from pymc.distributions.custom import CustomDistRV
 from pytensor.graph.basic import Variable
 
 from bma_pp.arrays import Array, Draws
+from bma_pp.errors import BmaError
 from bma_pp.graph.moments import moment_graphs, real_parameters, standard_form
-from bma_pp.graph.rows import RowProgram
+from bma_pp.graph.rows import RowProgram, head
 from bma_pp.graph.spec import Spec
 
 
@@ -39,6 +41,10 @@ class Conditional(Protocol):
 
     @property
     def length(self) -> int: ...
+
+    @property
+    def simulable(self) -> bool:
+        """Whether `simulate` works: a Potential or a bare density has no sampler."""
 
     def at(self, values: Array) -> "Conditional":
         """The same variable, with other values in its rows."""
@@ -99,7 +105,22 @@ class Likelihood:
         return [*shapes, self._flat(location, rows), self._flat(scale, rows)]
 
     def simulate(self, rows: slice, rng: np.random.Generator) -> Array:
+        if not self.simulable:
+            raise BmaError(
+                f"{self.name!r} has a density but no way to draw from it, so only log_density() "
+                "works. Give its pm.CustomDist a dist= or random= function."
+            )
         return self._flat(self._simulator(self._draws, self.count, self._shift(rows), rng)[0], rows)
+
+    @cached_property
+    def simulable(self) -> bool:
+        rv = self._item.rv
+        if rv is None or not isinstance(rv.owner.op, CustomDistRV):
+            return rv is not None
+        trial = self._simulator(
+            head(self._draws, 1), 1, slice(0, self._whole), np.random.default_rng(0)
+        )
+        return not np.isnan(trial[0]).all()
 
     def _shift(self, rows: slice) -> slice:
         return slice(self.first + rows.start, self.first + rows.stop)

@@ -5,10 +5,12 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.moments.means import mean as pymc_mean
 from pymc.exceptions import UndefinedMomentException
 from pytensor.graph.basic import Variable
+from pytensor.tensor.type import TensorType
 from scipy import stats
 
 from bma_pp.graph.spec import Spec
@@ -34,6 +36,20 @@ def _log_normal(mu: Any, sigma: Any) -> tuple[Any, Any]:
     return mean, mean**2 * pt.expm1(sigma**2)
 
 
+def _truncated_normal(mu: Any, sigma: Any, lower: Any, upper: Any) -> tuple[Any]:
+    low, high = (lower - mu) / sigma, (upper - mu) / sigma
+    # Mirrored so that the interval lies to the left, where the normal's log cdf keeps its digits.
+    side = pt.switch(low > -high, -1, 1)
+    low, high = pt.minimum(side * low, side * high), pt.maximum(side * low, side * high)
+    standard = pm.Normal.dist()
+    top, bottom = (
+        pt.switch(pt.isinf(x), pt.minimum(x, 0), pm.logcdf(standard, x)) for x in (high, low)
+    )
+    log_mass = top + pt.log1mexp(bottom - top)
+    first, second = (pt.exp(pm.logp(standard, x) - log_mass) for x in (low, high))
+    return (mu + side * sigma * (first - second),)
+
+
 def _categorical(p: Any) -> tuple[Any, Any]:
     codes = pt.arange(p.shape[-1])
     mean = (p * codes).sum(axis=-1)
@@ -41,7 +57,7 @@ def _categorical(p: Any) -> tuple[Any, Any]:
 
 
 # A symmetric family with no mean is given its centre.
-_MOMENTS: dict[str, Callable[..., tuple[Any, Any]]] = {
+_MOMENTS: dict[str, Callable[..., tuple[Any, ...]]] = {
     "Normal": lambda mu, sigma: (mu, sigma**2),
     "StudentT": _student,
     "Cauchy": lambda centre, scale: (centre, scale * np.inf),
@@ -49,6 +65,7 @@ _MOMENTS: dict[str, Callable[..., tuple[Any, Any]]] = {
     "Logistic": lambda mu, scale: (mu, (np.pi * scale) ** 2 / 3),
     "Gumbel": lambda mu, scale: (mu + np.euler_gamma * scale, (np.pi * scale) ** 2 / 6),
     "LogNormal": _log_normal,
+    "TruncatedNormal": _truncated_normal,
     "Exponential": lambda scale: (scale, scale**2),
     "Gamma": lambda shape, scale: (shape * scale, shape * scale**2),
     "Beta": lambda a, b: (a / (a + b), a * b / ((a + b) ** 2 * (a + b + 1))),
@@ -61,6 +78,11 @@ _MOMENTS: dict[str, Callable[..., tuple[Any, Any]]] = {
     "Multinomial": lambda n, p: (n[..., None] * p, n[..., None] * p * (1 - p)),
     "MvNormal": lambda mu, cov: (mu, pt.diagonal(cov, axis1=-2, axis2=-1)),
 }
+
+
+def has_signature(op: Any) -> bool:
+    """Whether an operation is a distribution that says which inputs are its size and parameters."""
+    return hasattr(op, "dist_params") and getattr(op, "extended_signature", "") is not None
 
 
 def real_parameters(rv: Variable) -> list[Variable]:
@@ -88,17 +110,18 @@ def moment_graphs(rv: Variable) -> list[Variable]:
 def defining_graphs(spec: Spec) -> list[Variable]:
     """What fixes the likelihood: each distribution's parameters, or a Potential's inputs."""
 
+    def inputs(rv: Variable) -> list[Variable]:
+        return [x for x in rv.owner.inputs if isinstance(x.type, TensorType) and spec.reads(x)]
+
     def behind(variable: Variable) -> list[Variable]:
         # The components of a mixture, or a censored variable's own distribution.
-        if variable in spec.stops or not hasattr(
-            variable.owner and variable.owner.op, "dist_params"
-        ):
-            return [pt.identity(variable)]
-        return [graph for part in parameters(variable) for graph in behind(part)]
+        inner = variable not in spec.stops and hasattr(variable.owner.op, "dist_params")
+        return [x for part in inputs(variable) for x in behind(part)] if inner else [variable]
 
     graphs = []
     for name, item in spec.observed.items():
         read = [spec.free[key].rv for key in sorted(spec.dependencies[name])]
-        parts = read if item.rv is None else parameters(item.rv)
-        graphs += [graph for part in parts for graph in behind(part)]
-    return [graph for graph in graphs if spec.reads(graph)]
+        graphs += [
+            x for part in (read if item.rv is None else inputs(item.rv)) for x in behind(part)
+        ]
+    return graphs

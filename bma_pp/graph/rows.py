@@ -6,10 +6,12 @@ few draws, and the whole graph is used where they differ.
 """
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+from pymc.distributions.truncated import TruncatedRV
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import toposort
 from pytensor.tensor.basic import Alloc
@@ -18,6 +20,7 @@ from pytensor.tensor.shape import Reshape
 from pytensor.tensor.type import TensorType
 
 from bma_pp.arrays import Array, Draws
+from bma_pp.graph.moments import has_signature
 from bma_pp.graph.program import Program, constant_values
 from bma_pp.graph.spec import Spec
 
@@ -55,7 +58,10 @@ def fixed_parts(
 def _shape_inputs(node: Apply) -> Sequence[Variable]:
     if isinstance(node.op, Alloc | Reshape):
         return node.inputs[1:]
-    size = node.op.size_param(node) if hasattr(node.op, "size_param") else None
+    if isinstance(node.op, TruncatedRV):
+        # It has the inputs of the distribution that it truncates, and no signature of its own.
+        return [node.op.base_rv_op.size_param(node)] if has_signature(node.op.base_rv_op) else []
+    size = node.op.size_param(node) if has_signature(node.op) else None
     return [] if size is None else [size]
 
 
@@ -104,7 +110,11 @@ class RowProgram:
         """Return each output, shaped ``(count, rows, ...)`` or ``(count, 1, ...)``."""
         worthwhile = count * (self._length - (rows.stop - rows.start)) > _SMALL
         if worthwhile and self._checked._separates(draws, rows):
-            return self._on_cut(draws, count, rows, rng)
+            with suppress(*MISFITS):
+                results = self._on_cut(draws, count, rows, rng)
+                # The check cannot see the size that a random output was built with.
+                if rng is None or len(results[0][0]) == rows.stop - rows.start:
+                    return results
         return self._on_whole(draws, count, rows, rng)
 
     def _on_whole(self, draws: Draws, count: int, rows: slice, rng: Any) -> list[Array]:
