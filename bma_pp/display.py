@@ -48,13 +48,17 @@ def _format_real(value: float, column: str) -> str:
         return MISSING
     if column in _SHARES:
         return format_share(value)
-    if column.endswith(("error", "_se", "dse")) and abs(value) < 10:
+    if column in ("probability_error", "inclusion_error") and value:
+        return f"{value:.4f}" if value >= 0.00005 else "<0.0001"
+    if column in ("dse", "elpd_se"):
+        return f"{value:.2f}"
+    if column.endswith(("error", "_se")) and abs(value) < 10:
         return f"{value:.2g}"
     if column.startswith("log_score"):
-        return f"{value:.3f}"
+        return f"{value:z.3f}"
     # Logs matter by their differences, so they keep their decimals however large they are.
     if column.startswith(_LOGS) or column == "pareto_k":
-        return f"{value:.2f}"
+        return f"{value:z.2f}"
     return f"{value:.0f}" if 1e4 <= abs(value) < 1e7 else f"{value:.4g}"
 
 

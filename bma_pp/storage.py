@@ -16,6 +16,9 @@ _MODULES = {
     "Comparison": "bma_pp.comparison.result",
     "Regression": "bma_pp.regression.result",
     "Evidence": "bma_pp.fitting.evidence",
+    "Sensitivity": "bma_pp.comparison.sensitivity",
+    "RegressionSensitivity": "bma_pp.regression.sensitivity",
+    "Scores": "bma_pp.averaging.scoring",
 }
 
 
@@ -27,7 +30,7 @@ def save(result: Any, path: PathLike) -> Path:
     Parameters
     ----------
     result
-        A `Comparison`, `Regression` or `Evidence`.
+        A `Comparison`, `Regression` or `Evidence`, or a sensitivity or `Scores` made from one.
     path
         The file, which is replaced if it exists. Missing folders are made.
 
@@ -52,7 +55,7 @@ def save(result: Any, path: PathLike) -> Path:
         for view in (curve_of, sweep_of):
             with suppress(BmaError):
                 view(result)
-    summary = None if kind == "Evidence" else result.summary()
+    summary = result.summary() if kind in ("Comparison", "Regression", "Scores") else None
     return records.write({"kind": kind, "result": result.to_record()}, target, summary)
 
 
@@ -73,7 +76,8 @@ def load(path: PathLike, models: Any = None, data: Any = None) -> Any:
 
     Returns
     -------
-    Comparison, Regression or Evidence
+    object
+        A result of the type that was saved.
 
     Examples
     --------
@@ -92,8 +96,8 @@ def load(path: PathLike, models: Any = None, data: Any = None) -> Any:
     result = getattr(import_module(_MODULES[kind]), kind).from_record(record["result"])
     if models is None and data is None:
         return result
-    if kind == "Regression":
-        raise BmaError(f"{path} holds a Regression, which is complete. Pass no models or data.")
+    if not hasattr(result, "attach"):
+        raise BmaError(f"{path} holds a {kind}, which is complete. Pass no models or data.")
     if models is None:
         raise BmaError("The data is of no use without the models. Pass models= too.")
     return result.attach(models, data)

@@ -7,5 +7,6 @@ import bma_pp as bma
 
 data = bma.datasets.load("growth")
 formula = "y ~ ."
-options = {"prior": bma.priors.G(41**2), "model_prior": bma.priors.Uniform()}
+prior = bma.priors.G(41**2)
+options = {"model_prior": bma.priors.Uniform()}
 seed = 1

@@ -13,8 +13,8 @@ data = pd.DataFrame({"x": x, "y": 0.5 + 0.3 * x - 0.8 * x**2 + noise})
 
 def polynomial(data, degree):
     powers = np.vander(data["x"], degree + 1, increasing=True)
-    with pm.Model() as model:
-        beta = pm.Normal("beta", 0, np.sqrt(10), shape=degree + 1)
+    with pm.Model(coords={"power": range(degree + 1)}) as model:
+        beta = pm.Normal("beta", 0, np.sqrt(10), dims="power")
         pm.Normal("y", powers @ beta, 0.5, observed=data["y"])
     return model
 

@@ -140,7 +140,7 @@ class Canvas:
         height: float,
         count: int = 1,
         columns: int | None = None,
-        **grid: Any,
+        gap: float = 0.11,
     ) -> None:
         self._dialect = dialect(backend)
         self._backend = import_module(f"arviz_plots.backend.{self._dialect.name}")
@@ -151,8 +151,7 @@ class Canvas:
             rows=-(-count // columns),
             cols=columns,
             squeeze=False,
-            **self._dialect.grid_options(WIDTH, height, -(-count // columns)),
-            **grid,
+            **self._dialect.grid_options(WIDTH, height, -(-count // columns), gap),
         )
         self._targets = targets.ravel()[:count]
         self.panels = [Panel(t, self._backend, self._dialect, self._keys) for t in self._targets]

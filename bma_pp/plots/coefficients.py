@@ -104,7 +104,7 @@ def _parameters(result: Any, names: list[str], count: int) -> tuple[pd.Series, l
         parameter = result.parameter(name)
         draws, cells = parameter.included.to_numpy(), parameter.inclusion
         for at, (cell, share) in enumerate(cells.head(count - len(curves)).items()):
-            inclusion[name if str(cell) == name else f"{name}[{cell}]"] = share
+            inclusion[str(cell)] = share
             curves.append(_smoothed(np.nan_to_num(draws[:, at])))
     return pd.Series(inclusion), curves
 

@@ -65,7 +65,8 @@ def _tempering(runs: dict[str, Any], backend: str | None) -> PlotCollection:
             panel.line(run["stage"], values, color, label)
             panel.points(run["stage"], values, color, size=10)
         repeats.points(run["deviation"], np.full(run.sizes["replicate"], at), color, size=18)
-        repeats.whiskers(-2 * run["error"], 2 * run["error"], [at], "±2 stated errors")
+    reach = np.array([2 * evidence.error for evidence in runs.values()])
+    repeats.whiskers(-reach, reach, np.arange(len(runs)) + 0.2, "±2 stated errors")
     heat.name("stage", "log₁₀ inverse temperature")
     moves.limits(y=(0, 1.03))
     moves.name("stage", "acceptance rate")
@@ -92,7 +93,7 @@ def _run(evidence: Any) -> xr.Dataset:
 def _chains(result: Any, backend: str | None) -> PlotCollection:
     table = result.diagnostics.rename_axis("term")
     data = table[["inclusion", "r_hat"]].to_xarray()
-    data["size"] = result.trace.sum("term")
+    data["size"] = result.size_trace
     data["deviation"] = (("term", "chain"), table.filter(like="chain_").to_numpy())
     data["deviation"] = data["deviation"] - data["inclusion"]
     canvas = Canvas(backend, 300, 3)

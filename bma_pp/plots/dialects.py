@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from typing import Any, Literal
 
 from arviz_base import rcParams
+from matplotlib.ticker import AutoLocator
 
 from bma_pp.errors import BmaError
 
@@ -31,8 +32,11 @@ class Dialect:
         """Text in the form in which the library shows it as it is."""
         return text
 
-    def grid_options(self, width: float, height: float, rows: int) -> dict[str, Any]:
-        """Arguments for the backend's ``create_plotting_grid``, for a size in dots."""
+    def grid_options(self, width: float, height: float, rows: int, gap: float) -> dict[str, Any]:
+        """Arguments for the backend's ``create_plotting_grid``, for a size in dots.
+
+        `gap` is the share of the width between columns, for a library that cannot measure text.
+        """
         return {"figsize": (width, height), "figsize_units": "dots"}
 
     def finish(self, collection: Any, backend: Any, keys: Sequence[Key]) -> None:
@@ -45,13 +49,18 @@ class Matplotlib(Dialect):
     def quote(self, text: str) -> str:
         return text.replace("$", r"\$")
 
-    def grid_options(self, width: float, height: float, rows: int) -> dict[str, Any]:
+    def grid_options(self, width: float, height: float, rows: int, gap: float) -> dict[str, Any]:
         # Text is sized in points, so the figure must keep its inches under a style's own dpi.
         return {"figsize": (width / 100, height / 100), "layout": "constrained"}
 
     def finish(self, collection: Any, backend: Any, keys: Sequence[Key]) -> None:
-        for axes in collection.get_viz("figure").axes:
+        figure = collection.get_viz("figure")
+        figure.get_layout_engine().set(h_pad=0.07, w_pad=0.07)
+        panels = figure.axes
+        for axes in panels:
             axes.spines[["top", "right"]].set_visible(False)
+            if len(panels) > 1 and isinstance(axes.xaxis.get_major_locator(), AutoLocator):
+                axes.locator_params("x", nbins=4)
         if not keys:
             return
         marks: dict[str, dict[str, Any]] = {
@@ -59,13 +68,13 @@ class Matplotlib(Dialect):
             "line": {"width": 2},
             "point": {"marker": "o", "markersize": 5, "linestyle": "none"},
         }
-        widest = max(len(line) for key in keys for line in key.label.splitlines())
+        widths = [len(key.label) + 9 for key in keys]
         backend.legend(
             collection,
             [{"color": key.color, "alpha": key.alpha, **marks[key.mark]} for key in keys],
             [self.quote(key.label) for key in keys],
             loc="outside lower center",
-            ncols=max(1, 100 // (widest + 9)),
+            ncols=len(keys) if sum(widths) <= 115 else max(1, 115 // max(widths)),
             frameon=False,
             fontsize=9,
         )
@@ -79,14 +88,15 @@ class Plotly(Dialect):
         # Plotly reads HTML tags, and hands text between dollar signs to MathJax.
         return html.escape(text, quote=False).replace("$", "&#36;").replace("\n", "<br>")
 
-    def grid_options(self, width: float, height: float, rows: int) -> dict[str, Any]:
+    def grid_options(self, width: float, height: float, rows: int, gap: float) -> dict[str, Any]:
         tall = height + 40 * rows
-        return super().grid_options(width, tall, rows) | {"vertical_spacing": 80 / tall}
+        spacing = {"vertical_spacing": 80 / tall, "plot_hspace": gap}
+        return super().grid_options(width, tall, rows, gap) | spacing
 
     def finish(self, collection: Any, backend: Any, keys: Sequence[Key]) -> None:
         figure = collection.get_viz("figure")
-        figure.update_layout(margin={"l": 20, "r": 20, "t": 40, "b": 50})
-        figure.update_xaxes(automargin=True).update_yaxes(automargin=True)
+        figure.update_layout(margin={"l": 20, "r": 20, "t": 55, "b": 50})
+        figure.update_xaxes(automargin=True, tickangle=0).update_yaxes(automargin=True)
         if not keys:
             return
         backend.legend(
@@ -95,6 +105,7 @@ class Plotly(Dialect):
             [self.quote(key.label) for key in keys],
             update_visuals=False,
             legend={"orientation": "h", "yref": "container", "yanchor": "bottom"},
+            legend_traceorder="normal",
             legend_y=0,
         )
         # ArviZ draws every entry as an opaque line, in traces that it adds last.

@@ -81,6 +81,8 @@ def plot_models(
     whole = _inclusion(result, "plot_models")
     shown = whole.index[: positive_count(terms, "terms")]
     probability, signs = _best_models(result, positive_count(top, "top"), shown)
+    if (held := signs.any(axis=0)).any():
+        shown, signs = shown[held], signs[:, held]
     edges, labels = np.append(0, np.cumsum(probability)), shorten(shown)
     canvas = Canvas(backend, row_height(labels, 18))
     (panel,) = canvas.panels

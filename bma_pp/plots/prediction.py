@@ -10,7 +10,7 @@ from arviz_plots import PlotCollection
 
 from bma_pp.arrays import Array
 from bma_pp.errors import BmaError
-from bma_pp.plots.canvas import GREY, INK, Canvas, Panel
+from bma_pp.plots.canvas import INK, Canvas, Panel
 from bma_pp.plots.labels import shorten
 from bma_pp.views.curve import Curve, curve_of
 
@@ -70,11 +70,12 @@ def draw_prediction(curve: Curve, x: Hashable = None, backend: str | None = None
         panel.band(at, data["lower"], data["upper"], "C0", band, alpha=0.2)
     else:
         panel.line(at.repeat(2), [data["lower"].item(), data["upper"].item()], "C0", band, 6)
+    joined = len(at) > 1 and curve.smooth_along(x)
+    if data.sizes["model"] > 1:
+        _own_means(panel, data if joined else data.head(model=3), joined)
     if "observed" in data:
         sample = f" ({len(at):,} of {curve.total:,} rows)" * (curve.total > len(at))
-        panel.points(at, data["observed"], GREY, "data" + sample, np.clip(2500 / len(at), 5, 24))
-    if data.sizes["model"] > 1:
-        _own_means(panel, data, joined=label != _AVERAGE and len(at) > 1)
+        panel.points(at, data["observed"], "B2", "data" + sample, _dot(at))
     (panel.line if len(at) > 1 else panel.points)(at, data["mean"], INK, _AVERAGE)
     panel.name(*shorten([label], 80, 1), *shorten([curve.response], 40))
     return canvas.finish(data)
@@ -117,19 +118,23 @@ def draw_variance(curve: Curve, x: Hashable = None, backend: str | None = None) 
     at, (label,) = known["x"].values, shorten([data["x"].attrs["label"]], 45, 1)
     canvas = Canvas(backend, 340, 2)
     parts, share = canvas.panels
-    if len(at) > 1:
+    if len(at) > 1 and curve.smooth_along(x):
         parts.band(at, 0, known["within"], "C0", "within models", 0.6)
         parts.band(at, known["within"], known["variance"], "C1", "between models")
         share.line(at, 100 * known["share"], "C1")
     else:
-        parts.points(at, known["within"], "C0", "within models")
-        parts.points(at, known["between"], "C1", "between models")
-        share.points(at, 100 * known["share"], "C1")
+        parts.points(at, known["within"], "C0", "within models", _dot(at))
+        parts.points(at, known["between"], "C1", "between models", _dot(at))
+        share.points(at, 100 * known["share"], "C1", size=_dot(at))
     parts.limits(y=(0, 1.05 * float(known["variance"].max()) or 1))
     share.limits(y=(0, max(105 * float(known["share"].fillna(0).max()), 1)))
     parts.name(label, "predictive variance")
     share.name(label, "% of variance between models")
     return canvas.finish(data)
+
+
+def _dot(at: Array) -> float:
+    return float(np.clip(2500 / len(at), 5, 24))
 
 
 def _own_means(panel: Panel, data: xr.Dataset, joined: bool) -> None:
@@ -138,7 +143,7 @@ def _own_means(panel: Panel, data: xr.Dataset, joined: bool) -> None:
         if joined:
             panel.line(data["x"], means, color, label, width=1)
         else:
-            panel.points(data["x"], means, color, label, size=5)
+            panel.points(data["x"], means, color, label, size=_dot(data["x"].values) / 3)
 
 
 def _along(curve: Curve, x: Hashable | None) -> xr.Dataset:

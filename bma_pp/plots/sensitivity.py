@@ -41,7 +41,7 @@ def draw_sweep(sweep: Sweep, *, top: int = 8, backend: str | None = None) -> Plo
     data = _most_telling(sweep, top)
     scales, priors = np.log(data["scale"].values), np.arange(data.sizes["prior"])
     labels = shorten(data[sweep.subject].values, 40, 1)
-    canvas = Canvas(backend, 350 + 10 * len(labels), 2)
+    canvas = Canvas(backend, 350 + 10 * len(labels), 2, gap=0.2)
     widths, others = canvas.panels
     for at, label in enumerate(labels):
         color, values, reach = f"C{at}", data["by_scale"].values[:, at], 2 * data["error"][:, at]

@@ -9,7 +9,7 @@ from arviz_plots import PlotCollection
 from bma_pp.averaging.options import positive_count
 from bma_pp.display import format_share, format_value
 from bma_pp.errors import BmaError
-from bma_pp.plots.canvas import Canvas, Panel, row_height
+from bma_pp.plots.canvas import GREY, Canvas, Panel, row_height
 from bma_pp.plots.labels import shorten
 from bma_pp.views.kinds import kind_of
 
@@ -63,8 +63,8 @@ def plot_weights(result: Any, *, top: int = 12, backend: str | None = None) -> P
         ends = (values + reach * (at == 0)).clip(0, 1)
         for value, end, place in zip(values, ends, places, strict=True):
             panel.note(end + 0.01 * longest, place, format_share(value))
-        if at == 0:
-            panel.whiskers((values - reach).clip(0), ends, places, "±2 Monte Carlo errors")
+    ends = (np.clip(table["probability"] + side * reach, 0, 1) for side in (-1, 1))
+    panel.whiskers(*ends, rows - (len(kinds) - 1) / 2 * step, "±2 errors")
     panel.rows(labels)
     if longest > 0.85:
         panel.shares("weight", room=0.12)
@@ -109,7 +109,7 @@ def plot_evidence(result: Any, *, top: int = 15, backend: str | None = None) -> 
     if not np.isfinite(fit.iloc[0]):
         raise BmaError(f"Model {fit.index[0]!r} has no posterior mean log likelihood to plot.")
     labels = shorten(table.index, 26)
-    canvas = Canvas(backend, row_height(labels, 26) + 10, 3)
+    canvas = Canvas(backend, row_height(labels, 26) + 10, 3, gap=0.04)
     parts = {
         "fit, against the first": fit - fit.iloc[0],
         "Occam penalty": table["occam"],
@@ -124,11 +124,14 @@ def plot_evidence(result: Any, *, top: int = 15, backend: str | None = None) -> 
 
 def _signed_bars(panel: Panel, values: np.ndarray, color: str) -> None:
     """Bars on both sides of zero, with their values to the right."""
-    lengths = np.where(np.isfinite(values), values, 0)
+    # One hopeless model would otherwise shrink all the other bars to nothing.
+    limit = max(10, 4 * np.median(np.abs(values[np.isfinite(values)])))
+    lengths, cut = np.nan_to_num(values).clip(-limit, limit), np.abs(values) > limit
     low, high = min(lengths.min(), 0), max(lengths.max(), 0)
     span = (high - low) or 1.0
     texts = [format_value(float(value), "log_") for value in values]
-    panel.bars(lengths, np.arange(len(values)), color)
+    panel.bars(lengths[~cut], np.flatnonzero(~cut), color)
+    panel.bars(lengths[cut], np.flatnonzero(cut), GREY, "cut short")
     for row, (length, text) in enumerate(zip(lengths, texts, strict=True)):
         panel.note(max(length, 0) + 0.04 * span, row, text)
     panel.rule(0)

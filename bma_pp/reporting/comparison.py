@@ -22,14 +22,14 @@ _WEIGHT_COLUMNS = {
     "pseudo_bma": "Pseudo-BMA",
     "log_bayes_factor": "Log Bayes factor",
     "elpd_diff": "LOO difference",
-    "dse": "± s.e.",
+    "dse": "±\u00a0s.e.",
 }
 _METHOD_COLUMNS = {
     "method": "Method",
     "log_evidence": "Log evidence",
     "error": "Error",
     "elpd_loo": "LOO elpd",
-    "elpd_se": "± s.e.",
+    "elpd_se": "±\u00a0s.e.",
     "pareto_k": "Largest Pareto k",
     "bad_k": "Rows with bad k",
 }

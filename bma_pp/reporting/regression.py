@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from bma_pp.averaging.options import interval_options
@@ -37,19 +38,19 @@ def regression_page(result: Any, sweep: Sweep | str, scores: Any) -> Page:
     table = result.inclusion_table().sort_values(["inclusion", "log_bayes_factor"], ascending=False)
     free, curve = table.drop(list(result.always)), sections.fitted_curve(result)
     best = result.top(1).iloc[0]
-    findings = [*_support(free), _best_model(result, best), *_open_terms(free)]
+    findings = [*_support(free), _best_model(result, best), *_open_terms(free), *_penalty(result)]
     if best["probability"] < sections.DOMINANT:
         findings += sections.agreement(curve)
     if isinstance(sweep, Sweep) and len(free):
         findings.append(_priors(sweep))
     return Page(
         f"Bayesian model averaging: what predicts {result.response}?",
-        f"A {result.family} regression of {result.response} on {result.rows:,} rows, averaged "
+        f"A {result.family.capitalize()} regression of {result.response} on {result.rows:,} rows, averaged "
         f"over the subsets of {sections.counted(len(table), 'term')}.",
         [*findings, *sections.scores_finding(scores)],
         result.notes,
         {
-            "Which terms are in?": _inclusion(result, table) if len(table) else (),
+            "Which terms are in?": _inclusion(result, table) if len(free) else (),
             "Coefficients": _coefficients(result),
             "The best models": _models(result) if len(free) else (),
             "The averaged fit": sections.fit_section(curve),
@@ -76,6 +77,8 @@ def _support(free: pd.DataFrame) -> Iterator[Finding]:
 
 
 def _best_model(result: Any, best: pd.Series) -> Finding:
+    if len(result.always) == len(result.terms):
+        return Finding("Every term is in the model.", "There are no subsets to choose between.")
     terms, median = (sections.listed(t, 12) for t in (best["terms"], result.median_model))
     detail = (
         f"The most probable subset has probability {format_share(best['probability'])} and holds "
@@ -97,6 +100,16 @@ def _open_terms(free: pd.DataFrame) -> Iterator[Finding]:
             f"Within two errors of one half: {sections.listed(close)}. Another seed could move "
             "such a term across. A smaller tolerance narrows the error.",
             caution=True,
+        )
+
+
+def _penalty(result: Any) -> Iterator[Finding]:
+    if result.penalties is not None and len(shares := result.penalties.sort_index()) > 1:
+        low, high = shares.index[np.searchsorted(shares.cumsum(), [0.05, 0.95])]
+        yield Finding(
+            f"The most probable ridge penalty is {shares.idxmax():.3g}.",
+            f"Those from {low:.3g} to {high:.3g} hold at least 90% of the probability. The "
+            f"coefficients are averaged over all {len(shares)}.",
         )
 
 

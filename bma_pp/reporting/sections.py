@@ -28,13 +28,13 @@ INCLUSION_COLUMNS = {
 _SCORE_COLUMNS = {
     "log_score": "Log score",
     "log_score_diff": "Against BMA",
-    "log_score_diff_se": "± s.e.",
+    "log_score_diff_se": "±\u00a0s.e.",
     "crps": "CRPS",
-    "crps_se": "± s.e.",
+    "crps_se": "±\u00a0s.e.",
     "rmse": "RMSE",
-    "rmse_se": "± s.e.",
+    "rmse_se": "±\u00a0s.e.",
     "coverage": "Coverage",
-    "coverage_se": "± s.e.",
+    "coverage_se": "±\u00a0s.e.",
 }
 
 
@@ -75,7 +75,10 @@ def agreement(curve: Curve | str) -> Iterator[Finding]:
         f"Differences between the models' means make up {share.mean():.1%} of the predictive "
         f"variance at the average row of the data, and {share.max():.1%} at most."
     )
-    if share.max() < 2 * _SMALL_SHARE and share.mean() < _SMALL_SHARE:
+    if share.mean() < _SMALL_SHARE <= share.max() / 2:
+        headline = "The models agree at most rows, but averaging matters at some."
+        yield Finding(headline, detail)
+    elif share.mean() < _SMALL_SHARE:
         headline = "The models agree, so averaging changes the predicted mean little."
         yield Finding(headline, f"{detail} They may still differ in spread, or beyond the data.")
     else:

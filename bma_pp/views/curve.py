@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -58,6 +58,11 @@ class Curve:
         smooth = best is not None and turns[best] <= min(len(mean) // 5, _MAX_TURNS)
         return best if smooth and self.varies else None
 
+    def smooth_along(self, x: Hashable) -> bool:
+        """Whether rows may be joined by lines along column `x`, or by default along the driver."""
+        driver = self.driver()
+        return not self.varies or (driver is not None and x in (None, driver))
+
     @property
     def varies(self) -> bool:
         """Whether the mean differs between rows, by enough to see beside the interval."""
@@ -99,6 +104,15 @@ def _predict(
     interval: tuple[float, str],
     options: dict[str, Any],
 ) -> Curve:
+    def curve(rows: Any, table: Any) -> Curve:
+        found = _tabulate(result.predict(rows, **options), table, var_name, interval)
+        ends = found.table[["lower", "upper"]]
+        if "expected" in options or not ends.isin([0, 1]).all(axis=None):
+            return found
+        # The interval of a yes or no says nothing, so that of its probability takes its place.
+        mean = _tabulate(result.predict(rows, expected=True, **options), table, var_name, interval)
+        return replace(found, table=found.table.assign(**mean.table[list(ends)]), expected=True)
+
     data = new_data
     if data is None:
         data = result.prepared.data if kind == "Evidence" else result.data
@@ -106,12 +120,12 @@ def _predict(
     with suppress(BmaError):
         if (total := row_count(data)) > MAX_POINTS:
             some = take_rows(data, _sample(total))
-            return _tabulate(result.predict(some, **options), some, var_name, interval, total)
-    return _tabulate(result.predict(new_data, **options), data, var_name, interval)
+            return replace(curve(some, some), total=total)
+    return curve(new_data, data)
 
 
 def _tabulate(
-    prediction: Any, data: Any, var_name: str | None, interval: tuple[float, str], total: int = 0
+    prediction: Any, data: Any, var_name: str | None, interval: tuple[float, str]
 ) -> Curve:
     outcomes = {outcome.name: outcome for outcome in prediction.outcomes}
     name = next(iter(outcomes)) if var_name is None else var_name
@@ -133,7 +147,7 @@ def _tabulate(
         {key: v[rows] for key, v in columns.items() if v.ndim == 1 and v.dtype.kind in "iufM"},
         interval,
         prediction.expected,
-        max(total, len(table)),
+        len(table),
     )
 
 

@@ -1,5 +1,6 @@
 """Prior sensitivity in one shape for both kinds of result."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,8 @@ MAX_MODELS = 12
 # Each prior repeats a regression's search, so longer searches are repeated only on request.
 _MAX_GAUSSIAN_SUBSETS = 2**25
 _MAX_OTHER_SUBSETS = 2**13
+# Likewise SMC is run again only if all its runs took few evaluations times observations.
+_MAX_REFIT_WORK = 200_000_000
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ def sweep_of(result: Any) -> Sweep:
             tables = result.probabilities, result.errors, result.model_priors
             return Sweep("model", *tables, tuple(result.notes))
         case "RegressionSensitivity":
-            tables = result.by_scale, result.by_scale * float("nan"), result.by_prior
+            tables = result.by_scale, result.by_scale * math.nan, result.by_prior
             return Sweep("term", *tables, tuple(result.notes))
         case "Regression":
             limit = _MAX_GAUSSIAN_SUBSETS if result.family == "gaussian" else _MAX_OTHER_SUBSETS
@@ -58,7 +61,7 @@ def sweep_of(result: Any) -> Sweep:
                     "Every prior repeats the search, which was long. Run result.sensitivity(), "
                     "and pass what it returns to plot_sensitivity() or report(sensitivity=)."
                 )
-            return sweep_of(result.sensitivity())
+            return sweep_of(result.sensitivity(progress=False))
     if "sweep" not in result.kept:
         result.kept["sweep"] = _among_leaders(result)
     return Sweep(**result.kept["sweep"])
@@ -66,8 +69,18 @@ def sweep_of(result: Any) -> Sweep:
 
 def _among_leaders(result: Any) -> dict[str, Any]:
     if len(result) <= MAX_MODELS:
-        return vars(sweep_of(result.sensitivity(refit="cheap")))
+        work = sum(map(_work, result.fits.values()))
+        refit = "auto" if work <= _MAX_REFIT_WORK else "cheap"
+        return vars(sweep_of(result.sensitivity(refit=refit, cores=1, progress=False)))
     leaders = result.summary()["log_probability"].nlargest(MAX_MODELS).index
     parts = _among_leaders(result.subset(list(leaders)))
     note = f"These are probabilities among the {MAX_MODELS} most probable models only."
     return parts | {"notes": (note, *parts["notes"])}
+
+
+def _work(fit: Any) -> float:
+    """The cost of sampling a fit again, by a measure that does not depend on the clock."""
+    if fit.method in ("exact", "quadrature"):
+        return 0
+    cells = sum(math.prod(observed.shape) for observed in fit.observed.values())
+    return fit.diagnostics.get("evaluations", math.inf) * max(cells, 200)
