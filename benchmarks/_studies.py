@@ -63,7 +63,7 @@ def grouped_data(groups):
 
 def hierarchy(data):
     with pm.Model() as model:
-        size = data["group"].max() + 1
+        size = int(data["group"].max()) + 1
         level = pm.Normal("level", pm.Normal("mu", 0, 3), pm.HalfNormal("tau"), shape=size)
         mean = level[data["group"]] + pm.Normal("slope") * data["x"]
         pm.Normal("y", mean, pm.HalfNormal("sigma"), observed=data["y"])

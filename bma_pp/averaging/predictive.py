@@ -1,5 +1,6 @@
 """One model's predictive distribution over the flattened cells of a response."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
@@ -78,7 +79,8 @@ class Analytic:
         if shape is None:
             shape = np.broadcast_shapes(*map(np.shape, given.values()))
         self._parameters = {
-            name: np.broadcast_to(values, shape).reshape(-1) for name, values in given.items()
+            name: np.broadcast_to(values, shape or (1,)).reshape(-1)
+            for name, values in given.items()
         }
         self._draw = draw
         self.size = int(np.prod(shape))
@@ -97,6 +99,12 @@ class Analytic:
         if self._draw is not None:
             return self._draw(count, rng)
         return self._family.rvs(**self._parameters, size=(count, self.size), random_state=rng)
+
+    def drawn_by(self, draw: Drawer) -> "Analytic":
+        """Return the same distribution with another source of joint draws."""
+        other = copy.copy(self)
+        other._draw = draw
+        return other
 
 
 class Compound:

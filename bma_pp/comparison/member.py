@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -10,7 +11,9 @@ from bma_pp.arrays import Array
 from bma_pp.comparison.observations import Responses
 from bma_pp.comparison.source import Source
 from bma_pp.errors import BmaError
+from bma_pp.fitting.evidence import Evidence
 from bma_pp.fitting.fit import Fit, fit_model
+from bma_pp.fitting.observed import Labels
 from bma_pp.fitting.prepared import Prepared
 
 _WITNESS_DRAWS = 16
@@ -39,9 +42,28 @@ class Member:
     responses: Responses
     source: Source | None = None
 
+    @property
+    def evidence(self) -> Evidence:
+        """The fit with its model. It is made afresh each time unless there is room to keep it."""
+        if self.source is not None and self.source.resident:
+            return self._evidence
+        return Evidence(self.fit, self.source)
+
+    @cached_property
+    def _evidence(self) -> Evidence:
+        return Evidence(self.fit, self.source)
+
+    @cached_property
+    def variables(self) -> dict[str, Labels]:
+        """The labels of each free variable and Deterministic."""
+        return self.evidence.variables
+
     def to_record(self) -> dict[str, Any]:
         """Return all but the source, as plain data."""
-        return vars(self) | {"fit": self.fit.to_record(), "source": None}
+        plain = {
+            name: getattr(self, name) for name in ("fingerprint", "key", "witness", "responses")
+        }
+        return plain | {"fit": self.fit.to_record()}
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Self:

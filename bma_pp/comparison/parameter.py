@@ -113,7 +113,7 @@ class AveragedParameter(Displayed):
         return self._weighted.tree({"posterior": xr.Dataset({self.name: values})}, source)
 
     def _own(self, model: str, count: int, rng: np.random.Generator) -> Array:
-        return self._weighted.models[model].draw(int(count), rng, [self.name])[self.name]
+        return self._weighted.models[model].evidence.draw(int(count), rng, [self.name])[self.name]
 
     def _cells_by_holders(self) -> dict[tuple[str, ...], list[int]]:
         holders = defaultdict(list)

@@ -6,6 +6,7 @@ from functools import cache, cached_property
 from importlib.metadata import version
 from typing import Any
 
+from bma_pp.comparison import memory
 from bma_pp.comparison.observations import Responses, describe, match
 from bma_pp.comparison.source import Source
 from bma_pp.errors import BmaError
@@ -13,13 +14,9 @@ from bma_pp.execution.progress import progress_bar
 from bma_pp.execution.seeds import derive_seed
 from bma_pp.fitting.options import FitOptions
 from bma_pp.fitting.prepared import Prepared, common_fraction, prepare
-from bma_pp.graph.fingerprint import data_bytes, digest
+from bma_pp.graph.fingerprint import digest
 
 MAX_MODEL_ROWS = 100_000_000
-
-# Graphs are kept between uses up to about this many bytes, and the rest are built again.
-_KEPT_BYTES = 600_000_000
-_GRAPH_BYTES = 300_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,12 +46,15 @@ def build_all(
     models: Mapping[str, Any], data: Any, methods: Mapping[str, str], show: bool
 ) -> Iterator[tuple[Prepared, Source]]:
     """Build and audit each model in turn."""
-    held = 0
+    room = memory.KEPT_BYTES
     with progress_bar("Checking", len(models), show) as bar:
         for name, model in models.items():
             prepared = prepare(model, data, name, methods[name])
-            held += _GRAPH_BYTES + data_bytes(prepared.spec)
-            yield prepared, Source.of(prepared, name, methods[name], keep=held <= _KEPT_BYTES)
+            source = Source.of(prepared, methods[name], room)
+            room -= source.size
+            if not source.resident:
+                memory.dropping(source.size)
+            yield prepared, source
             bar.advance()
 
 

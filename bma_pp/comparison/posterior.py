@@ -22,27 +22,28 @@ def posterior_tree(
     weighted: Weighted, draws: int, var_names: Sequence[str] | None, rng: np.random.Generator
 ) -> xr.DataTree:
     """Draw a model and then its parameters, with their log likelihood and a replicate."""
-    heaviest = list(weighted.models)[int(np.argmax(weighted.weights))]
-    observed = weighted.models[heaviest].observed
-    size = 2 * sum(prod(item.shape) for item in observed.values())
+    heaviest = weighted.models[weighted.heaviest]
+    responses = {key: heaviest.fit.observed[own] for key, own in heaviest.responses.items()}
+    size = 2 * sum(prod(item.shape) for item in responses.values())
     source, counts = weighted.allot(draw_count(draws, size), rng)
     if var_names is None:
         alignments = _shared(weighted, counts)
     else:
         wanted = [var_names] if isinstance(var_names, str) else var_names
         alignments = [align(name, weighted.holders(name, weighted.models)) for name in wanted]
-    samples = {name: weighted.models[name].sample(count, rng) for name, count in counts.items()}
+    samples = {
+        name: weighted.models[name].evidence.sample(count, rng) for name, count in counts.items()
+    }
     groups = {"posterior": _posterior(alignments, source, samples)}
     if not alignments:
         # ArviZ needs a posterior, and the model is the one unknown that all draws have.
         positions = pd.Index(weighted.models).get_indexer(pd.Index(source))
         groups["posterior"] = xr.Dataset({"model_index": (SAMPLE_DIMS, positions[None])})
-    responses = {key: observed[own] for key, own in weighted.responses[heaviest].items()}
     for group in ("posterior_predictive", "log_likelihood"):
         arrays = {}
         for key, labels in responses.items():
             parts = {
-                name: sample[group].get(weighted.responses[name].get(key, ""))
+                name: sample[group].get(weighted.models[name].responses.get(key, ""))
                 for name, sample in samples.items()
             }
             if (values := _interleave(source, parts)) is not None:

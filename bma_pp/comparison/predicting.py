@@ -1,18 +1,25 @@
 """Mixing the models' forecasts of the same rows."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from bma_pp.arrays import Array
 from bma_pp.averaging.mixture import Mixture
 from bma_pp.averaging.outcome import Outcome
 from bma_pp.averaging.prediction import Prediction
-from bma_pp.averaging.predictive import Predictive
+from bma_pp.averaging.predictive import Analytic, Predictive
+from bma_pp.comparison import memory
+from bma_pp.comparison.member import Member
 from bma_pp.comparison.weighted import Weighted
 from bma_pp.errors import BmaError
 from bma_pp.fitting.forecast import Forecast
 from bma_pp.fitting.joining import NewRows
+
+# About what a model that is built on new rows holds for each of them.
+_BYTES_A_CELL = 500
 
 
 class Forecasts:
@@ -22,20 +29,40 @@ class Forecasts:
         self.rows = None if new_data is None else NewRows(new_data)
         self.expected = expected
         self._made: dict[str, dict[str, Forecast]] = {}
+        self._room = memory.KEPT_BYTES
 
-    def of(self, weighted: Weighted, model: str) -> dict[str, Forecast]:
+    def of(self, member: Member) -> dict[str, Forecast]:
         """Return one model's forecasts, under the comparison's names for the responses."""
-        if model not in self._made:
-            own = weighted.models[model].forecast(self.rows, self.expected)
-            names = weighted.responses[model]
-            made = {key: own[variable] for key, variable in names.items() if variable in own}
-            if not made or len(made) < len(own):
-                raise BmaError(
-                    f"Model {model!r} holds observations in a Potential, which cannot be "
-                    "predicted. Write its likelihood with observed=, or leave it out by subset()."
-                )
-            self._made[model] = made
-        return self._made[model]
+        name = member.fit.name
+        if name not in self._made:
+            made = self._make(member)
+            size = _BYTES_A_CELL * sum(forecast.predictive.size for forecast in made.values())
+            self._room -= size
+            if self._room < 0 or not (member.source and member.source.resident):
+                made = {key: self._unburdened(member, key, made[key]) for key in made}
+                memory.dropping(size)
+            self._made[name] = made
+        return self._made[name]
+
+    def _make(self, member: Member) -> dict[str, Forecast]:
+        own = member.evidence.forecast(self.rows, self.expected)
+        made = {key: own[name] for key, name in member.responses.items() if name in own}
+        if not made or len(made) < len(own):
+            raise BmaError(
+                f"Model {member.fit.name!r} holds observations in a Potential, which cannot be "
+                "predicted. Write its likelihood with observed=, or leave it out by subset()."
+            )
+        return made
+
+    def _unburdened(self, member: Member, response: str, forecast: Forecast) -> Forecast:
+        """Let go of the model behind a closed form, which only joint draws need again."""
+        if not isinstance(forecast.predictive, Analytic):
+            return forecast
+
+        def draw(count: int, rng: np.random.Generator) -> Array:
+            return self._make(member)[response].predictive.draw(count, rng)
+
+        return replace(forecast, predictive=forecast.predictive.drawn_by(draw))
 
     def notes(self) -> Iterator[str]:
         """Yield the caveats of the forecasts made so far."""
@@ -46,14 +73,13 @@ class Forecasts:
 
 def predict(weighted: Weighted, forecasts: Forecasts, seed: int) -> Prediction:
     """Return the mixture of the forecasts, labelled as the heaviest model labels its own."""
-    names = list(weighted.models)
-    heaviest = names[int(np.argmax(weighted.weights))]
-    templates = forecasts.of(weighted, heaviest)
+    names, heaviest = list(weighted.models), weighted.heaviest
+    templates = forecasts.of(weighted.models[heaviest])
     sizes = {response: forecast.predictive.size for response, forecast in templates.items()}
 
     def outcome(response: str) -> Outcome:
         def component(index: int) -> Predictive:
-            own = forecasts.of(weighted, names[index])
+            own = forecasts.of(weighted.models[names[index]])
             if {key: forecast.predictive.size for key, forecast in own.items()} != sizes:
                 raise BmaError(
                     f"Models {heaviest!r} and {names[index]!r} do not predict the same values, so "

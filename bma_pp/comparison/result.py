@@ -1,6 +1,6 @@
 """The result of `compare`."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
@@ -42,7 +42,6 @@ if TYPE_CHECKING:
 
 type Weights = str | Mapping[Any, float] | Sequence[float] | pd.Series
 
-_SCORED = ("bma", "stacking", "best")
 _SHOWN = ["probability", "probability_error", "log_evidence", "error", "method"]
 
 
@@ -78,7 +77,6 @@ class Comparison(Displayed):
         self._prior = prior
         self._log_evidence = np.array([fit.log_evidence for fit in self.fits.values()])
         self._errors = np.array([fit.error for fit in self.fits.values()])
-        self._evidences: dict[str, Evidence] = {}
         self._bics: dict[str, float] = {}
         with np.errstate(divide="ignore"):
             self._log_prior = np.log(prior)
@@ -93,10 +91,7 @@ class Comparison(Displayed):
         return str(name) in self.members
 
     def __getitem__(self, name: Any) -> Evidence:
-        name = self._known(name)
-        if name not in self._evidences:
-            self._evidences[name] = Evidence(self.members[name].fit, self.members[name].source)
-        return self._evidences[name]
+        return self.members[self._known(name)].evidence
 
     @property
     def fits(self) -> dict[str, Fit]:
@@ -176,19 +171,8 @@ class Comparison(Displayed):
         Yao, Vehtari, Simpson and Gelman (2018), "Using stacking to average Bayesian predictive
         distributions".
         """
-        rules = {
-            "bma": lambda: probabilities(self._log_posterior),
-            "stacking": lambda: self._held_out.stacking,
-            "pseudo-bma": lambda: self._held_out.pseudo_bma,
-            "bic": lambda: probabilities(self._log_prior - self._bic() / 2),
-            "least-squares": lambda: self._held_out.least_squares(simplex=True),
-            "least-squares-unconstrained": lambda: self._held_out.least_squares(simplex=False),
-            "best": lambda: (self._index == self.best).astype(float),
-        }
-        word = str(kind).lower().replace("_", "-")
-        if word not in rules:
-            raise BmaError(f"There are no {kind!r} weights. Use {listed(list(rules), len(rules))}.")
-        return pd.Series(rules[word](), index=self._index, name=word, copy=True)
+        word = _kind(kind)
+        return pd.Series(_RULES[word](self), index=self._index, name=word, copy=True)
 
     def bayes_factor(self, first: Any, second: Any) -> BayesFactor:
         """Return the evidence for model `first` against model `second`."""
@@ -273,14 +257,17 @@ class Comparison(Displayed):
         return posterior_tree(self._mixed(weights), draws, var_names, rng)
 
     def score(
-        self, test_data: Any, *, weights: Sequence[str] = _SCORED, ci_prob: float | None = None
+        self, test_data: Any, *, weights: Sequence[str] | None = None, ci_prob: float | None = None
     ) -> Scores:
-        """Score each kind of `weights` on rows that the models were not fitted to."""
+        """Score each kind of `weights` on rows that the models were not fitted to.
+
+        The default kinds are ``"bma"``, ``"stacking"`` where it exists, and ``"best"``.
+        """
         if test_data is None:
             raise BmaError("score() needs held-out rows. Without them, use cross_validate().")
         probability = interval_options(ci_prob, "eti")[0]
         forecasts = Forecasts(test_data, expected=False)
-        used = [self._mixed(kind) for kind in _kinds(weights)]
+        used = [self._mixed(kind) for kind in self._scored(weights)]
         rows = {x.kind: score_rows(predict(x, forecasts, self.seed), probability) for x in used}
         table = pd.DataFrame({x.kind: x.weights for x in used}, self._index).T.rename_axis(
             "weights"
@@ -291,7 +278,7 @@ class Comparison(Displayed):
         self,
         folds: Any = 5,
         *,
-        weights: Sequence[str] = _SCORED,
+        weights: Sequence[str] | None = None,
         ci_prob: float | None = None,
         seed: int | None = None,
         executor: Any = None,
@@ -305,7 +292,7 @@ class Comparison(Displayed):
         on are those of `compare`.
         """
         check_resources(executor, cores)
-        kinds = [self._mixed(kind).kind for kind in _kinds(weights)]
+        kinds = self._scored(weights)
         recipe = recipe_of(self.members, self._prior, kinds, interval_options(ci_prob, "eti")[0])
         store = None if checkpoint is None else Checkpoint(checkpoint)
         resources = Resources(executor, cores, store, progress)
@@ -401,13 +388,18 @@ class Comparison(Displayed):
             )
         with np.errstate(divide="ignore"):
             logs = self._log_posterior if kind == "bma" else np.log(mixing)
-        models = {name: self[name] for name in self.names}
-        responses = {name: member.responses for name, member in self.members.items()}
-        return Weighted(models, responses, logs, kind, self._caveats)
+        return Weighted(self.members, logs, kind, self._caveats)
+
+    def _scored(self, weights: Sequence[str] | None) -> list[str]:
+        if weights is None:
+            stacked = not self._held_out.table[0]["stacking"].isna().any()
+            return ["bma", "stacking", "best"] if stacked else ["bma", "best"]
+        kinds = [weights] if isinstance(weights, str) else weights
+        return list(dict.fromkeys(map(_kind, kinds or [kinds])))
 
     def _like(self, members: Mapping[str, Member], prior: Array) -> Self:
         result = type(self)(members, prior, self.seed, self.data, self.versions)
-        result._evidences, result._bics = self._evidences, self._bics
+        result._bics = self._bics
         return result
 
     def _display(self) -> Display:
@@ -416,6 +408,8 @@ class Comparison(Displayed):
         if np.ptp(self._prior) > 0:
             shown.insert(0, "prior")
         empty = [name for name in shown if name not in _SHOWN and table[name].isna().all()]
+        if not self._errors.any():
+            empty += ["probability_error", "error"]
         facts: dict[str, object] = {"Most probable": self.best}
         for tag, row in self.inclusion().head(8).iterrows():
             facts[f"Inclusion of {tag}"] = f"{format_share(row['inclusion'])} ({row['reading']})"
@@ -436,8 +430,19 @@ def _savable(data: Any) -> Any:
     return data
 
 
-def _kinds(weights: Sequence[str]) -> list[str]:
-    kinds = [weights] if isinstance(weights, str) else list(weights)
-    if not kinds or not all(isinstance(kind, str) for kind in kinds):
-        raise BmaError("weights must name the kinds to score, such as ['bma', 'stacking'].")
-    return kinds
+_RULES: dict[str, Callable[[Comparison], Array]] = {
+    "bma": lambda x: probabilities(x._log_posterior),
+    "stacking": lambda x: x._held_out.stacking,
+    "pseudo-bma": lambda x: x._held_out.pseudo_bma,
+    "bic": lambda x: probabilities(x._log_prior - x._bic() / 2),
+    "least-squares": lambda x: x._held_out.least_squares(simplex=True),
+    "least-squares-unconstrained": lambda x: x._held_out.least_squares(simplex=False),
+    "best": lambda x: (x._index == x.best).astype(float),
+}
+
+
+def _kind(kind: Any) -> str:
+    word = str(kind).lower().replace("_", "-")
+    if word not in _RULES:
+        raise BmaError(f"There are no {kind!r} weights. Use {listed(list(_RULES), len(_RULES))}.")
+    return word

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from bma_pp.comparison.memory import dropping, footprint
 from bma_pp.errors import BmaError
 from bma_pp.fitting.candidate import Candidate
 from bma_pp.fitting.prepared import Prepared, prepare
@@ -15,24 +16,39 @@ class ChangedError(BmaError):
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """A candidate with its data. Calling it gives the model that `fingerprint` describes."""
+    """A candidate with its data. Calling it gives the model that `fingerprint` describes.
+
+    Attributes
+    ----------
+    size
+        About how many bytes the model holds while in use.
+    resident
+        Whether there is room to keep the model and all that is worked out about it.
+    """
 
     name: str
     candidate: Candidate
     data: Any
     method: str
     fingerprint: str
+    size: int
+    resident: bool = False
     kept: Prepared | None = None
 
     @classmethod
-    def of(cls, prepared: Prepared, name: str, method: str, *, keep: bool) -> "Source":
-        """Remember how `prepared` was made, and keep it too if memory allows."""
-        kept = prepared if keep or prepared.built is prepared.candidate.model else None
-        return cls(name, prepared.candidate, prepared.data, method, _digest(prepared), kept)
+    def of(cls, prepared: Prepared, method: str, room: int) -> "Source":
+        """Remember how `prepared` was made, and keep it too if there is any `room` left."""
+        made = prepared.name, prepared.candidate, prepared.data, method, _digest(prepared)
+        # A model that was given ready built cannot be built again, and its user holds it anyway.
+        keep = room > 0 or prepared.built is prepared.candidate.model
+        return cls(*made, footprint(prepared.spec), room > 0, prepared if keep else None)
 
     def __call__(self) -> Prepared:
-        if self.kept is not None:
+        if self.kept is not None and self.resident:
             return self.kept
+        dropping(self.size)
+        if self.kept is not None:
+            return replace(self.kept, spec=replace(self.kept.spec))
         prepared = prepare(self.candidate, self.data, self.name, self.method)
         if _digest(prepared) != self.fingerprint:
             raise ChangedError(
@@ -43,7 +59,8 @@ class Source:
         return prepared
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Source, (self.name, self.candidate, self.data, self.method, self.fingerprint)
+        made = self.name, self.candidate, self.data, self.method, self.fingerprint
+        return Source, (*made, self.size)
 
 
 def _digest(prepared: Prepared) -> str:

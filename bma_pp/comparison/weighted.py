@@ -14,9 +14,8 @@ from bma_pp.arrays import Array
 from bma_pp.averaging.allotment import allot
 from bma_pp.averaging.trees import mixture_tree
 from bma_pp.comparison.arguments import listed
-from bma_pp.comparison.observations import Responses
+from bma_pp.comparison.member import Member
 from bma_pp.errors import BmaError
-from bma_pp.fitting.evidence import Evidence
 from bma_pp.fitting.observed import Labels
 
 
@@ -28,8 +27,7 @@ class Weighted:
     among the models that hold some variable.
     """
 
-    models: Mapping[str, Evidence]
-    responses: Mapping[str, Responses]
+    models: Mapping[str, Member]
     log_weights: Array
     kind: str
     notes: tuple[str, ...]
@@ -37,6 +35,10 @@ class Weighted:
     @cached_property
     def weights(self) -> Array:
         return softmax(self.log_weights)
+
+    @property
+    def heaviest(self) -> str:
+        return list(self.models)[int(np.argmax(self.weights))]
 
     def allot(self, count: int, rng: np.random.Generator) -> tuple[Array, Counter[str]]:
         """Return the name of each draw's model, and how many draws each model has."""

@@ -1,5 +1,6 @@
 """Predictions, averaged parameters and trees."""
 
+import gc
 from functools import partial
 
 import arviz as az
@@ -11,7 +12,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import bma_pp as bma
-from tests.comparison.studies import curve_data, mean_of, polynomial_posterior, robusts
+from tests.comparison.studies import curve_data, mean_of, polynomial_posterior, polynomials, robusts
 
 DATA = curve_data()
 POSTERIORS = [polynomial_posterior(DATA, degree) for degree in range(1, 7)]
@@ -31,6 +32,18 @@ def test_predictions_are_the_mixture_under_each_kind_of_weight(curves, kind, exp
     assert_allclose([weights @ each.cdf(row[end]) for end in ("lower", "upper")], [0.05, 0.95])
     if not expected:
         assert prediction.log_density().item() == pytest.approx(np.log(weights @ each.pdf(0.2)))
+
+
+def test_one_scalar_observation_is_averaged():
+    def coin(prior):
+        with pm.Model() as model:
+            pm.Binomial("heads", 10, prior(), observed=9)
+        return model
+
+    result = bma.compare({"fair": coin(lambda: 0.5), "any": coin(lambda: pm.Beta("p", 1, 1))})
+    evidence = np.array([10 / 1024, 1 / 11])
+    mean = evidence @ [5, 10 * 10 / 12] / evidence.sum()
+    assert result.predict().summary()["mean"].item() == pytest.approx(mean)
 
 
 def test_unconstrained_weights_are_no_mixture(curves):
@@ -148,3 +161,28 @@ def test_arviz_takes_the_results_as_they_are(curves, tmp_path):
             assert plot(tree, backend="none").viz.children
         tree.to_netcdf(tmp_path / "tree.nc")
     assert az.plot_compare(curves.loo_table(), backend="none").viz
+
+
+def test_models_beyond_the_memory_budget_are_dropped_and_give_the_same_numbers(curves, monkeypatch):
+    def graphs():
+        gc.collect()
+        return sum(type(thing) is pm.Model for thing in gc.get_objects())
+
+    new = {"x": [0.3, 1.1]}
+    expected = curves.predict(new)
+    monkeypatch.setattr("bma_pp.comparison.memory.KEPT_BYTES", 0)
+    before = graphs()
+    result = bma.compare(polynomials(1, 2, 3, 4, 5, 6), DATA, seed=1, cores=1)
+    prediction = result.predict(new)
+    assert prediction.summary().equals(expected.summary())
+    assert np.array_equal(prediction.draws(50), expected.draws(50))
+    assert graphs() <= before
+
+
+def test_a_factory_that_changes_after_fitting_is_refused(monkeypatch):
+    monkeypatch.setattr("bma_pp.comparison.memory.KEPT_BYTES", 0)
+    setting = {"sigma": 1}
+    result = bma.compare({"drifting": lambda data: mean_of(data["y"], **setting)}, DATA)
+    setting["sigma"] = 2
+    with pytest.raises(bma.BmaError, match=r"'drifting'.*another model"):
+        result.predict()
