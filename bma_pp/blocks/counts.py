@@ -256,10 +256,9 @@ class CountBlock:
         return make(parameters[..., 0], values.exposure[:, 0], values.size[:, 0])
 
 
-def count_blocks(families: Families, taken: set[str]) -> Iterator[CountBlock]:
-    """Find the blocks among the variables that are not `taken` by another."""
+def count_blocks(families: Families) -> Iterator[CountBlock]:
+    """Find the blocks of rates and probabilities."""
     candidates = families.positive_atoms | families.simplex_atoms
-    candidates = {atom: name for atom, name in candidates.items() if name not in taken}
     atoms, terms = choose(families, candidates, families.count)
     links = {name: families.spec.dependencies[name] for name in terms}
     for names in connected(links, atoms.values()):

@@ -184,7 +184,7 @@ class GaussianBlock:
 
     def held_out(self, given: Draws) -> HeldOut:
         fit, results = self._fit(given), {}
-        cells = self._variance_cells(self._atoms, self._families)
+        cells = self._atoms.powers(self._variance and self._variance.atom)[1]
         for name in self.observed:
             rows, family = self._rows[name][0], self._terms[name].family
             if family in _POINTWISE and (fitted := rows.fitted(fit.solution, fit.table)):

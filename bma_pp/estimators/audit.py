@@ -15,6 +15,8 @@ _DRAWS, _FEWEST_DRAWS, _CELLS = 1000, 50, 3_000_000
 _TOLERATED = 0.005
 _DISTANCES = 2.0 ** np.arange(0, 41, 2)
 _MOST_AXES = 100
+_FAR_OUT = 28.0
+_EDGED = ("log", "logodds", "interval", "simplex")
 
 
 def check_defined(spec: Spec) -> None:
@@ -31,9 +33,9 @@ def check_defined(spec: Spec) -> None:
             bad, cause = undefined(spec, name, draws)
             if (share := bad[allowed].mean()) > _TOLERATED and bad[allowed].sum() > 1:
                 raise BmaError(
-                    f"the {'prior' if name in spec.free else 'likelihood'} of {name!r} {cause}, for "
-                    f"{share:.0%} of the prior draws. Give the variables that it depends on priors "
-                    "that keep it valid, such as HalfNormal or pm.Truncated, or use a link function."
+                    f"the {'prior' if name in spec.free else 'likelihood'} of {name!r} {cause}, "
+                    f"for {share:.0%} of the prior draws. Give the variables that it depends on "
+                    "priors that keep it valid, such as HalfNormal or pm.Truncated, or use a link."
                 )
         if name in spec.free:
             allowed &= priors[name] > -np.inf
@@ -68,5 +70,25 @@ def check_converges(spec: Spec, density: Density, points: Array) -> None:
         reached = np.flatnonzero(np.isfinite(along) & (distances >= 64))
         # The mass beyond a distance is about the density there times the distance.
         far = along[reached[-1:]] + np.log(distances[reached[-1:]] / width)
-        if ray.any() and np.any(far > np.median(heights) - 3):
+        # The points give a ridge's direction only roughly, so it is also tried nearer by.
+        near = np.add(*density.evaluate(origin[None] + 20 * width * ray))
+        if ray.any() and np.any(np.append(far, near) > np.median(heights) - 3):
             raise divergence(spec)
+
+
+def check_representable(spec: Spec, density: Density, points: Array) -> None:
+    """Refuse a posterior that is cut short where its values round to zero, one or infinity."""
+    coordinates = coordinates_of(spec)
+    for name, latent in spec.free.items():
+        span, further = coordinates.spans[name], points.copy()
+        bounded = getattr(latent.transform, "name", None) in _EDGED
+        extreme = (abs(points[:, span]) > _FAR_OUT) & bounded
+        if extreme.any(axis=1).mean() > _TOLERATED:
+            further[:, span] *= np.where(extreme, 1.5, 1)
+            further = further[extreme.any(axis=1)]
+            lost = ~np.isfinite(np.add(*density.evaluate(further)))
+            if lost.sum() > _TOLERATED * len(points):
+                raise BmaError(
+                    f"much of the posterior of {name!r} is nearer to the edge of its support than "
+                    "floating point can tell. Give it a prior that is less piled up there."
+                )

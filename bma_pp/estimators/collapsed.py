@@ -11,6 +11,7 @@ from bma_pp.arrays import Array, Draws
 from bma_pp.blocks.block import Block, HeldOut, NotConjugateError, chunks
 from bma_pp.blocks.counts import count_blocks
 from bma_pp.blocks.gaussian import gaussian_blocks
+from bma_pp.blocks.labels import label_blocks
 from bma_pp.graph.families import Families
 from bma_pp.graph.spec import Spec, once_per_spec
 
@@ -127,6 +128,9 @@ def collapse(spec: Spec) -> Collapsed | None:
     spec = spec.relevant()
     families = Families(spec)
     with np.errstate(all="ignore"):
-        blocks: list[Block] = list(gaussian_blocks(families))
-        blocks += count_blocks(families, {name for block in blocks for name in block.free})
+        blocks: list[Block] = []
+        for find in (label_blocks, gaussian_blocks, count_blocks):
+            blocks += find(families)
+            terms = [name for block in blocks for name in (*block.free, *block.observed)]
+            families.withhold(set[str]().union(*(spec.dependencies[name] for name in terms)))
     return Collapsed(spec, blocks) if blocks else None

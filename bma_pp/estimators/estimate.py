@@ -29,7 +29,7 @@ class Settings:
     seed: int
     tolerance: float = 0.01
     draws: int = 4000
-    budget: int = 4_000_000
+    budget: int = 10_000_000
     posterior: Draws | None = None
     report: Callable[[str], None] = field(default=lambda stage: None, compare=False)
 

@@ -8,7 +8,7 @@ from bma_pp.arrays import Array
 from bma_pp.blocks.block import NotConjugateError
 from bma_pp.errors import BmaError
 from bma_pp.estimators import exact, smc
-from bma_pp.estimators.audit import check_converges
+from bma_pp.estimators.audit import check_converges, check_representable
 from bma_pp.estimators.collapsed import collapse, listed
 from bma_pp.estimators.estimate import Estimate, Settings
 from bma_pp.estimators.problem import Problem
@@ -98,6 +98,7 @@ def solve(problem: Problem, settings: Settings) -> Estimate | None:
     if found is None:
         return None
     value, error, points = found
+    check_representable(target.spec, target, points)
     verb = "Summed" if target.discrete.all() else "Quadrature"
     reason = f"{problem.description}{verb} over {listed(list(target.spec.free))}."
     draws = problem.completed(target.constrain(points), rng)

@@ -11,7 +11,7 @@ import numpy as np
 from bma_pp.arrays import Array
 from bma_pp.errors import BmaError
 from bma_pp.estimators import exact, pareto
-from bma_pp.estimators.audit import check_converges
+from bma_pp.estimators.audit import check_converges, check_representable
 from bma_pp.estimators.estimate import Estimate, Settings
 from bma_pp.estimators.problem import Problem
 from bma_pp.graph.spec import Spec
@@ -33,9 +33,7 @@ _LARGEST_ERROR = 1.0
 def population(meter: Meter) -> int:
     """Return the particles for each island: more in many dimensions, fewer for a dear density."""
     size = meter.density.size
-    return int(
-        max(min(300 + 60 * size, 1000) / np.sqrt(meter.weight), 150, min(3 * size, size + 400))
-    )
+    return int(max(min(300 + 60 * size, 1000) / meter.weight**0.7, 120, min(3 * size, size + 400)))
 
 
 def allowance(run: Tempered) -> float:
@@ -71,8 +69,8 @@ def polish(
     """Look for other modes, and bridge from posterior particles to the tolerance."""
     density, rng = meter.density, movers[0].rng
     check_converges(problem.spec, density, Particles.joined(islands).points)
-    cheap = density.size <= _SCOUTED_DIMENSIONS and meter.weight <= 4
-    scouts = scout(meter, rng, first=1000) if cheap else None
+    cheap = density.size <= _SCOUTED_DIMENSIONS and meter.weight <= 2
+    scouts = scout(meter, rng, first=2000) if cheap else None
     hints, aim = _hints(meter, islands, scouts), _AIM * settings.tolerance
     refined = refine(meter, movers, islands, hints, aim, settings.draws, settings.report)
     return Polished(refined, scouts)
@@ -105,6 +103,7 @@ def finished(
     problem: Problem, meter: Meter, refined: Refined, settings: Settings, rng: np.random.Generator
 ) -> tuple[dict[str, Array], dict[str, float | Array], str]:
     """Return the posterior draws, the diagnostics, and a sentence if the budget ran out."""
+    check_representable(problem.target.spec, problem.target, refined.points)
     draws = problem.target.constrain(refined.points[: settings.draws])
     if isinstance(meter.density, Folded):
         if not meter.density.holds(refined.points):

@@ -47,7 +47,7 @@ class Coordinates:
         self.forward = {name: _forward(latent) for name, latent in spec.free.items()}
         values = spec.examples(*self.forward.values())
         self.shapes = {name: x.shape for name, x in zip(spec.free, values, strict=True)}
-        self.symbols = {n: pt.tensor(n, dtype="float64", shape=s) for n, s in self.shapes.items()}
+        self.symbols = {n: pt.TensorType("float64", s)(name=n) for n, s in self.shapes.items()}
         self.spans: dict[str, slice] = {}
         self.backward: dict[str, Variable] = {}
         self.jacobians: dict[str, Variable] = {}

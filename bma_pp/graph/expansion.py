@@ -65,8 +65,9 @@ class Expander:
         self.exponentials: dict[Hashable, Variable] = {}
 
     def __call__(self, variable: Variable) -> Polynomial:
-        if variable not in self._done and self._slot(variable).varies:
-            for node in toposort([variable], self._done):
+        if variable not in self._done and self.varies(variable):
+            fixed = [other for other, slot in self._recorder.slots.items() if not slot.varies]
+            for node in toposort([variable], [*self._done, *fixed]):
                 for output in node.outputs:
                     if self._recorder.slots[output].varies:
                         self._done[output] = self._expand(output)
@@ -76,6 +77,9 @@ class Expander:
         """Return the value of a variable that depends on no free variable, or else None."""
         slot = self._slot(variable)
         return None if slot.varies else slot.value[..., 0]
+
+    def varies(self, variable: Variable) -> bool:
+        return self._slot(variable).varies
 
     def shape(self, variable: Variable) -> tuple[int, ...]:
         return self._slot(variable).value.shape[:-1]
@@ -93,7 +97,7 @@ class Expander:
         node = variable.owner
         if _scalar_name(variable) == "Reciprocal":
             return self(node.inputs[0])
-        if node and isinstance(node.op, DimShuffle) and (function := self._on_arrays(node, 1)):
+        if node and isinstance(node.op, DimShuffle) and (function := self.on_arrays(node, 1)):
             return self.reciprocal(node.inputs[0]).viewed(function)
         return _raised(self.product(variable), -1.0)
 
@@ -125,7 +129,7 @@ class Expander:
             expanded = self._rule(node.op, node) if plain or moved else None
         return expanded.broadcast(self.shape(variable)) if expanded else self.atom(variable)
 
-    def _on_arrays(self, node: Apply, data: int) -> Callable[..., Array] | None:
+    def on_arrays(self, node: Apply, data: int) -> Callable[..., Array] | None:
         """Return `node` as a function of its first `data` inputs, if the others are fixed."""
         rest = [self._slot(variable) for variable in node.inputs[data:]]
         if any(slot.varies for slot in rest):
@@ -155,7 +159,7 @@ class Expander:
 
     @_rule.register(DimShuffle)
     def _dimshuffle(self, op: Any, node: Apply) -> Expanded:
-        function = self._on_arrays(node, 1)
+        function = self.on_arrays(node, 1)
         return self(node.inputs[0]).viewed(function) if function else None
 
     @_rule.register(Reshape)
@@ -163,7 +167,7 @@ class Expander:
     @_rule.register(subtensor.AdvancedSubtensor)
     def _index(self, op: Any, node: Apply) -> Expanded:
         source = self(node.inputs[0])
-        if function := self._on_arrays(node, 1):
+        if function := self.on_arrays(node, 1):
             return source.rearranged(function)
         if tuple(getattr(op, "idx_list", ())) != (0,) or not self._holds_wanted(node.inputs[0]):
             return None
@@ -187,7 +191,7 @@ class Expander:
 
     def _assemble(self, node: Apply, sources: Sequence[Variable]) -> Expanded:
         """Expand an operation that lays out its inputs, by following each one's cells through."""
-        function = self._on_arrays(node, len(sources))
+        function = self.on_arrays(node, len(sources))
         if function is None:
             return None
         blanks = [np.zeros(self.shape(source)) for source in sources]
@@ -236,7 +240,7 @@ class Expander:
     @_rule.register(MatrixInverse)
     def _factorise(self, op: Any, node: Apply) -> Expanded:
         source = self(node.inputs[0])
-        product, function = source.single, self._on_arrays(node, 1)
+        product, function = source.single, self.on_arrays(node, 1)
         if not (product and function and product.uniform and self._is_positive(product)):
             return None
         matrix = function(np.broadcast_to(product.coefficient, source.shape))

@@ -1,6 +1,6 @@
 """The terms of a model whose distributions can take part in a conjugate block."""
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 
 import numpy as np
@@ -120,6 +120,12 @@ class Families:
         self.gaussian_atoms[coordinates] = name
         self.expander.wanted.add(coordinates)
         self.expander.restate(rv, coordinates, transform.backward(coordinates))
+
+    def withhold(self, names: Collection[str]) -> None:
+        """Rule variables out of any block that is found later."""
+        for atoms in (self.gaussian_atoms, self.positive_atoms, self.simplex_atoms):
+            for atom in [atom for atom, name in atoms.items() if name in names]:
+                del atoms[atom]
 
     def value(self, name: str) -> Polynomial:
         """Return a free variable in terms of its atom."""

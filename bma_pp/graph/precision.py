@@ -1,12 +1,8 @@
-"""Keeping densities that subtract huge log-gamma values from turning into rounding noise.
-
-With a concentration of e^30 such a density is wrong by several nats, and a sampler would seek out
-the values that happen to round upwards. Long before that the distribution has reached its limit,
-a multinomial or a normal, so the parameter is held at a value where both errors are negligible.
-"""
+"""Densities rewritten where PyMC's own lose their digits."""
 
 from collections.abc import Collection
 
+import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
@@ -32,7 +28,12 @@ def _held(rv: Variable) -> dict[int, Variable]:
 
 
 def steadied(rv: Variable, variables: Collection[Variable]) -> Variable:
-    """Return a copy of `rv` with any free concentration held down, or `rv` if it has none."""
+    """Return a copy of `rv` with any free concentration held down, or `rv` if it has none.
+
+    At e^30 the density is a difference of huge log-gamma values, wrong by several nats, and a
+    sampler would seek out those that round upwards. Long before that the distribution has reached
+    its limit, a multinomial or a normal, so holding the parameter there changes nothing.
+    """
     held = {i: x for i, x in _held(rv).items() if reached([x], variables)}
     if not held:
         return rv
@@ -42,3 +43,34 @@ def steadied(rv: Variable, variables: Collection[Variable]) -> Variable:
         place = next(j for j, x in enumerate(inputs) if x is given[i] and x is rv.owner.inputs[j])
         inputs[place] = value.astype(given[i].dtype)
     return rv.owner.clone_with_new_inputs(inputs, strict=False).outputs[rv.index]
+
+
+def unconstrained_prior(rv: Variable, free: Variable) -> Variable | None:
+    """Return a prior's log density on its default coordinates, for those that pile up at an edge.
+
+    With a small shape, much of the mass is at values that round to zero or one, so the density
+    has to be written in the logarithms.
+    """
+    match family(rv):
+        case "Beta":
+            a, b = parameters(rv)
+            return (-a * pt.softplus(-free) - b * pt.softplus(free) - _log_beta(a, b)).sum()
+        case "Gamma":
+            shape, scale = parameters(rv)
+            scaled = free - pt.log(scale)
+            return (shape * scaled - pt.exp(scaled) - _log_gamma(shape)).sum()
+        case "Dirichlet":
+            whole = pt.concatenate([free, -free.sum(axis=-1, keepdims=True)], axis=-1)
+            logs = whole - pt.logsumexp(whole, axis=-1, keepdims=True)
+            a = pt.broadcast_to(parameters(rv)[0], logs.shape)
+            constant = pt.gammaln(a.sum(axis=-1)) + pt.log(logs.shape[-1])
+            return (a * logs - _log_gamma(a)).sum() + constant.sum()
+    return None
+
+
+def _log_gamma(shape: Variable) -> Variable:
+    return pt.where(shape > 0, pt.gammaln(shape.astype("float64")), np.inf)
+
+
+def _log_beta(a: Variable, b: Variable) -> Variable:
+    return _log_gamma(a) + _log_gamma(b) - pt.gammaln((a + b).astype("float64"))

@@ -71,8 +71,8 @@ def sort_potentials(
         if roles.get(name) not in ("prior", "likelihood"):
             raise BmaError(
                 f"the Potential {name!r} could belong to the prior, which is then renormalised, or "
-                "to the likelihood, and the evidence differs. Say which, with "
-                "Candidate(model, potentials='prior') or potentials='likelihood', or a dict by name."
+                "to the likelihood, and the evidence differs. Say which, with Candidate(model, "
+                "potentials='prior') or potentials='likelihood', or a dict by name."
             )
     likelihoods = {name: p for name, p in potentials.items() if roles[name] == "likelihood"}
     if not likelihoods and not model.observed_RVs:

@@ -22,6 +22,7 @@ from pytensor.tensor.shape import Reshape, Shape, Shape_i
 from bma_pp.graph.loops import scan_rule
 from bma_pp.graph.rules import rule
 from bma_pp.graph.simulation import Stream
+from bma_pp.graph.truncation import is_rejection
 
 # With a varying index or length, these give arrays whose shape differs between draws.
 _RESHAPING = (
@@ -137,7 +138,7 @@ class Recorder:
 
     def _apply(self, node: Apply, inputs: list[Slot]) -> list[Slot]:
         op = node.op
-        if isinstance(op, OpFromGraph):
+        if isinstance(op, OpFromGraph) and not is_rejection(op):
             return self._record(op.inner_outputs, dict(zip(op.inner_inputs, inputs, strict=True)))
         if isinstance(op, Shape | Shape_i) and not inputs[0].ragged:
             value = inputs[0].value

@@ -18,7 +18,7 @@ from bma_pp.graph.spec import Spec, once_per_spec
 from bma_pp.graph.variables import Latent
 
 _PILOT = 1000
-_SLOW_PILOT = 200
+_SLOW_PILOT = 100
 _FEWEST_FINITE = 20
 _TOLERATED = 0.002
 

@@ -11,6 +11,7 @@ from bma_pp.arrays import Array, Draws
 from bma_pp.graph.coordinates import coordinates_of
 from bma_pp.graph.derivatives import gradient_graphs, stabilised
 from bma_pp.graph.hierarchy import Level, levels_of
+from bma_pp.graph.precision import unconstrained_prior
 from bma_pp.graph.program import Program
 from bma_pp.graph.spec import Spec
 from bma_pp.graph.start import start_of
@@ -65,9 +66,12 @@ class Target:
         first, rest = [], [_weighted(item) for item in spec.observed.values()]
         rest += [penalty.sum() for penalty in spec.penalties.values()]
         for name, latent in spec.free.items():
-            prior = latent.density.sum() + coordinates.jacobians[name]
+            symbol = coordinates.symbols[name]
+            prior = unconstrained_prior(latent.rv, symbol) if latent.mass == "one" else None
+            if prior is None:
+                prior = latent.density.sum() + coordinates.jacobians[name]
             if name in start.stand_ins:
-                first.append(start.stand_ins[name].log_density(coordinates.symbols[name]))
+                first.append(start.stand_ins[name].log_density(symbol))
                 rest.append(prior - first[-1])
             else:
                 first.append(prior)

@@ -128,6 +128,10 @@ def _from_gradients(points: Array, gradients: Array, diagonal: Component) -> Com
     vectors, values, _ = np.linalg.svd(left @ right.T)
     factor = (vectors / np.sqrt(values)).T @ left
     shift = factor.T @ (factor @ g.mean(axis=0)) * scale
+    # Along a funnel that is too narrow. There the points show it, by more than chance would.
+    _, spreads, directions = np.linalg.svd(np.linalg.solve(factor.T, left.T).T)
+    chance = np.median(spreads) * (1 + np.sqrt(2 * len(scale) / count))
+    factor = np.where(spreads > chance, spreads, np.median(spreads))[:, None] * directions @ factor
     return Component(1.0, points.mean(axis=0) + shift, np.linalg.qr(factor, mode="r") * scale)
 
 
@@ -145,7 +149,9 @@ def _calibrated(components: Sequence[Component], points: Array) -> tuple[float, 
 
     widening = float(np.sqrt(np.median(distances.min(axis=0)) / (size - 0.55)))
     widening = widening if 0 < widening < np.inf else 1.0
-    trials = [(nu, widening * k) for nu in _TAILS for k in (1.0, 1 - 0.5 / (nu + 2))]
+    # Particles always show too light a tail, and in few dimensions a heavier one costs little.
+    tails = [nu for nu in _TAILS if nu <= 8 + 2 * size]
+    trials = [(nu, widening * k) for nu in tails for k in (1.0, 1 - 0.5 / (nu + 2))]
     best, nu, widening = max((score(*trial), *trial) for trial in trials)
     return best, Mixture([replace(c, root=c.root * widening) for c in components], nu)
 

@@ -10,6 +10,8 @@ from bma_pp.arrays import Array
 
 _GRADIENT_COST = 3
 # An evaluation of a model with more work than this counts as several against the budget.
+_CHEAP_WORK = 10_000
+# With more work than this, fewer particles are used.
 _ORDINARY_WORK = 30_000
 
 
@@ -85,7 +87,8 @@ class Meter:
         self.density = density
         self.weight = max(1.0, density.work / _ORDINARY_WORK)
         self.evaluations = 0
-        self.allowance = budget / self.weight
+        self.budget = budget
+        self.allowance = budget / max(1.0, density.work / _CHEAP_WORK)
 
     @property
     def left(self) -> float:

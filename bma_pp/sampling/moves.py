@@ -13,7 +13,11 @@ from bma_pp.arrays import Array
 from bma_pp.sampling.density import Meter, Particles
 from bma_pp.sampling.proposal import Proposal
 
-_GOOD_JUMPS = 0.25
+# Jumps alone are trusted above this rate. Below it the proposal is thin somewhere, most often in
+# the tail that the next temperature moves into.
+GOOD_JUMPS = 0.75
+_POOR_JUMPS = 0.25
+_SLIGHT_WORK = 1000
 _MOST_LEAPS = 16
 _HAMILTONIAN_FROM = 6
 
@@ -121,24 +125,36 @@ class Mover:
         self, particles: Particles, proposal: Proposal, beta: float, effort: int
     ) -> tuple[Particles, float]:
         """Move until the particles have forgotten where they were. Also return the jump rate."""
-        origin, stayed, rate = particles, np.ones(len(particles), bool), 0.0
+        origin, rate = particles, 0.0
         weights = proposal.log_weights(particles, beta)
-        for _ in range(6 * effort):
+        for _ in range(2 * effort):
+            before = particles
             particles, weights, _, accepted = self.jump(particles, weights, proposal, beta)
-            stayed, rate = stayed & ~accepted, float(accepted.mean())
-            if stayed.mean() < 0.2 / effort:
-                return particles, rate
-            if rate < _GOOD_JUMPS:
+            rate = float(accepted.mean())
+            if rate < _POOR_JUMPS:
                 break
+        if (
+            rate >= GOOD_JUMPS
+            and self.meter.density.work > _SLIGHT_WORK
+            and not _drifting(before, particles)
+        ):
+            return particles, rate
         rounds = effort * (5 if self.hamiltonian else 4 + min(particles.points.shape[1], 40) // 2)
         for _ in range(rounds if self.meter.left > 0 else 1):
-            particles = self.wander(particles, proposal, beta)
-            particles = self.jump(particles, proposal.log_weights(particles, beta), proposal, beta)[
-                0
-            ]
-            if _memory(origin, particles, proposal) < 0.45 / np.sqrt(effort):
+            before, particles = particles, self.wander(particles, proposal, beta)
+            weights = proposal.log_weights(particles, beta)
+            particles = self.jump(particles, weights, proposal, beta)[0]
+            forgotten = _memory(origin, particles, proposal) < 0.4 / np.sqrt(effort)
+            if forgotten and not _drifting(before, particles):
                 break
         return particles, rate
+
+
+def _drifting(before: Particles, after: Particles) -> bool:
+    """Say whether the likelihood is still rising, as it does while the particles lag."""
+    floor = np.quantile(before.log_rest, 0.05)
+    change = after.log_rest.clip(floor) - before.log_rest.clip(floor)
+    return bool(change.mean() > 1.5 * change.std() / np.sqrt(len(change)))
 
 
 def _memory(before: Particles, after: Particles, proposal: Proposal) -> float:

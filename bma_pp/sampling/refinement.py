@@ -8,7 +8,7 @@ import numpy as np
 from bma_pp.arrays import Array
 from bma_pp.sampling.bridging import Bridged, pooled, run_round, side_by_side
 from bma_pp.sampling.density import Meter, Particles
-from bma_pp.sampling.moves import Mover
+from bma_pp.sampling.moves import GOOD_JUMPS, Mover
 from bma_pp.sampling.proposal import Proposal
 
 _COMPONENTS = 30
@@ -95,7 +95,7 @@ def refine(
         whole, acceptance = side_by_side(replicates), np.mean([item.acceptance for item in rounds])
         report(f"bridging ±{whole.error:.2g}")
         # Chains that jump seldom may still be leaving their start, which a second round shows.
-        settled = len(history) > 1 or (acceptance > 0.5 and hints is None)
+        settled = len(history) > 1 or (acceptance > GOOD_JUMPS and hints is None)
         cost = (meter.evaluations - before) / steps
         if (settled and agreed and whole.error <= aim) or (settled and meter.left < cost * 8):
             break

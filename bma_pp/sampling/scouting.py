@@ -13,19 +13,19 @@ import numpy as np
 from bma_pp.arrays import Array
 from bma_pp.errors import BmaError
 from bma_pp.sampling.density import Density, Level, Meter, Particles
-from bma_pp.sampling.student import Component, Mixture
 from bma_pp.sampling.tempering import Tempered, temper
 
-_SCOUTS = 200
+_SCOUTS = 400
 _CLIMBERS, _CLIMBS = 120, 30
 
 
 @dataclass(frozen=True, eq=False)
 class _Widened:
-    """The same density, with a wide Cauchy as its start."""
+    """The same density, with wide Cauchys as its start."""
 
     inner: Density
-    start: Mixture
+    centre: Array
+    scale: Array
     differentiable = False
 
     @property
@@ -45,10 +45,12 @@ class _Widened:
         return ()
 
     def draw(self, count: int, rng: np.random.Generator) -> Array:
-        return self.start.draw(count, rng)
+        return self.centre + self.scale * rng.standard_cauchy((count, self.size))
 
     def evaluate(self, points: Array) -> tuple[Array, Array]:
-        log_start = self.start.log_density(points)
+        log_start = -(
+            np.log1p(((points - self.centre) / self.scale) ** 2) + np.log(np.pi * self.scale)
+        ).sum(axis=1)
         log_rest = np.add(*self.inner.evaluate(points)) - log_start
         return log_start, np.where(np.isfinite(log_rest), log_rest, -np.inf)
 
@@ -60,10 +62,9 @@ def scout(meter: Meter, rng: np.random.Generator, first: int = 0) -> Tempered | 
     """Temper from a wide start, or return None if that fails."""
     density = meter.density
     low, centre, high = np.nanquantile(density.draw(500, rng), [0.25, 0.5, 0.75], axis=0)
-    start = Mixture([Component(1.0, centre, np.diag(2 * (high - low)))], 1.0)
-    own = Meter(_Widened(density, start), meter.allowance * meter.weight / 20)
+    own = Meter(_Widened(density, centre, 2 * (high - low)), meter.budget / 20)
     try:
-        return temper(own, _SCOUTS, rng, first=first)
+        return temper(own, int(_SCOUTS / min(meter.weight, 2)), rng, first=first)
     except BmaError:
         return None
     finally:
