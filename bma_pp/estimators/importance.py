@@ -46,8 +46,7 @@ def estimate(spec: Spec, settings: Settings) -> Estimate:
         proposal = _adapt(proposal, *_weighted(target, proposal, batch, rng))
     points, log_weights = _sample(target, proposal, batch, settings, rng)
     k, error = pareto.pareto_k(log_weights), _error(log_weights)
-    # Nearly equal weights can show any k, and are harmless.
-    if k > _WORST_K and len(log_weights) * softmax(log_weights).max() > 20:
+    if _is_wild(log_weights, _WORST_K):
         raise BmaError(
             f"its importance weights have a heavy tail (Pareto k is {k:.2f}), so their error "
             "cannot be believed. Use method='auto'."
@@ -100,9 +99,15 @@ def _sample(
         log_weights = np.append(log_weights, fresh)
         replaced = rng.random(len(kept)) < np.exp(logsumexp(fresh) - logsumexp(log_weights))
         kept[replaced] = points[allot(softmax(fresh), int(replaced.sum()), rng)]
-        if _error(log_weights) <= settings.tolerance:
+        if _error(log_weights) <= settings.tolerance or _is_wild(log_weights, _WORST_K + 0.2):
             break
     return kept, log_weights
+
+
+def _is_wild(log_weights: Array, worst: float) -> bool:
+    # Nearly equal weights can show any k, and are harmless.
+    uneven = len(log_weights) * softmax(log_weights).max() > 20
+    return bool(uneven and pareto.pareto_k(log_weights) > worst)
 
 
 def _error(log_weights: Array) -> float:

@@ -74,8 +74,12 @@ class Objective:
     def peaks(self, starts: Array) -> list[Peak]:
         """Climb from each start, and return the distinct peaks, highest first."""
         found: list[Peak] = []
-        for start in starts[np.isfinite(self(starts))]:
-            if (peak := self._climb(start, found)) is not None:
+        starts = starts[np.isfinite(self(starts))]
+        # A gradient that overflows comes back as zero, which would pass for a peak.
+        blind = self.gradient is not None and not self.gradient(starts + 0.01).any(axis=1).all()
+        climber = Objective(self.function) if blind else self
+        for start in starts:
+            if (peak := climber._climb(start, found)) is not None:
                 found.append(peak)
         if not found:
             raise BmaError("its density is zero at every point tried, so it has no maximum.")

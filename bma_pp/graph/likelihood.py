@@ -13,7 +13,7 @@ from pytensor.graph.basic import Variable
 
 from bma_pp.arrays import Array, Draws
 from bma_pp.errors import BmaError
-from bma_pp.graph.moments import moment_graphs, real_parameters, standard_form
+from bma_pp.graph.moments import moment_graphs, real_parameters, sampling_graph, standard_form
 from bma_pp.graph.rows import RowProgram, head
 from bma_pp.graph.spec import Spec
 
@@ -151,4 +151,6 @@ class Likelihood:
 
     @cached_property
     def _simulator(self) -> RowProgram:
-        return RowProgram(self.spec, [self._item.rv], self._whole, check=self._item.density)
+        return RowProgram(
+            self.spec, [sampling_graph(self._item.rv)], self._whole, check=self._item.density
+        )

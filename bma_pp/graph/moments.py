@@ -10,6 +10,7 @@ import pytensor.tensor as pt
 from pymc.distributions.moments.means import mean as pymc_mean
 from pymc.exceptions import UndefinedMomentException
 from pytensor.graph.basic import Variable
+from pytensor.tensor.basic import get_underlying_scalar_constant_value
 from pytensor.tensor.type import TensorType
 from scipy import stats
 
@@ -66,6 +67,7 @@ _MOMENTS: dict[str, Callable[..., tuple[Any, ...]]] = {
     "Gumbel": lambda mu, scale: (mu + np.euler_gamma * scale, (np.pi * scale) ** 2 / 6),
     "LogNormal": _log_normal,
     "TruncatedNormal": _truncated_normal,
+    "DiracDelta": lambda value: (value, 0 * value),
     "Exponential": lambda scale: (scale, scale**2),
     "Gamma": lambda shape, scale: (shape * scale, shape * scale**2),
     "Beta": lambda a, b: (a / (a + b), a * b / ((a + b) ** 2 * (a + b + 1))),
@@ -98,13 +100,63 @@ def standard_form(rv: Variable) -> Any:
     return _STANDARD.get(family(rv))
 
 
+def _components(rv: Variable) -> tuple[Variable, list[Variable]] | None:
+    """The weights and components of a mixture of scalars; a lone one has them on its last axis."""
+    if family(rv).lstrip("_") not in ("Mixture", "Hurdle") or rv.owner.op.ndim_supp:
+        return None
+    _, weights, *components = rv.owner.inputs
+    return weights, components
+
+
+def _side_by_side(parts: list[Variable]) -> Variable:
+    return parts[0] if len(parts) == 1 else pt.stack(pt.broadcast_arrays(*parts), axis=-1)
+
+
+def _mixture(weights: Variable, components: list[Variable]) -> list[Variable]:
+    each = [moment_graphs(component) for component in components]
+    known = [_side_by_side(list(parts)) for parts in zip(*each, strict=False)]
+    if not known:
+        return []
+    mean = (weights * known[0]).sum(axis=-1)
+    spread = (known[0] - mean[..., None]) ** 2
+    return [mean, *((weights * (variance + spread)).sum(axis=-1) for variance in known[1:])]
+
+
+def _without_zeros(rv: Variable) -> list[Variable]:
+    """The moments of a count that is truncated at one, as in a hurdle model."""
+    *inputs, lower, upper = rv.owner.inputs
+    base = rv.owner.op.base_rv_op.make_node(*inputs).default_output()
+    bounds = [
+        get_underlying_scalar_constant_value(x, raise_not_constant=False) for x in (lower, upper)
+    ]
+    if family(base) not in ("Poisson", "NegBinomial") or bounds != [1, np.inf]:
+        return []
+    (mean, variance), mass = moment_graphs(base), -pt.expm1(pm.logp(base, 0))
+    return [mean / mass, (variance + mean**2) / mass - (mean / mass) ** 2]
+
+
 def moment_graphs(rv: Variable) -> list[Variable]:
     """The mean and then the variance of each cell, as far as they have a formula."""
     if family(rv) in _MOMENTS:
         return list(_MOMENTS[family(rv)](*real_parameters(rv)))
+    if (mixed := _components(rv)) is not None:
+        return _mixture(*mixed)
+    if family(rv) == "Truncated":
+        return _without_zeros(rv)
     with suppress(NotImplementedError, UndefinedMomentException):
         return [pt.identity(pymc_mean(rv))]
     return []
+
+
+def sampling_graph(rv: Variable) -> Variable:
+    """A new observation. PyMC's own graph for a mixture has its number of rows built in."""
+    if (mixed := _components(rv)) is None:
+        return rv
+    weights, options = mixed[0], _side_by_side(mixed[1])
+    zeros, rng = pt.zeros_like(options[..., :1], float), rv.owner.inputs[0]
+    _, level = pt.random.uniform(zeros, 1, rng=rng, return_next_rng=True)
+    chosen = (level > pt.cumsum(weights, axis=-1)[..., :-1]).sum(axis=-1, keepdims=True)
+    return pt.where(pt.eq(pt.arange(options.shape[-1]), chosen), options, 0).sum(axis=-1)
 
 
 def defining_graphs(spec: Spec) -> list[Variable]:

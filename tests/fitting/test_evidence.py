@@ -148,7 +148,9 @@ def test_bad_arguments_are_refused(model, options, message):
         fit(model, **options)
 
 
-@pytest.mark.parametrize("family", ["student", "censored", "zeros"])
+@pytest.mark.parametrize(
+    "family", ["student", "censored", "truncated", "zeros", "hurdle", "mixture"]
+)
 def test_simulated_predictions_match_the_likelihood(family):
     with pm.Model() as model:
         mean, y = pm.Normal("mean", 2, 1e-4), [1, 3, 2]
@@ -158,15 +160,22 @@ def test_simulated_predictions_match_the_likelihood(family):
         elif family == "censored":
             pm.Censored("y", pm.Normal.dist(mean, 2), 1, None, observed=y)
             sample = np.maximum(stats.norm.rvs(2, 2, 400_000, random_state=0), 1)
+        elif family == "truncated":
+            pm.TruncatedNormal("y", mean, 2, lower=0.5, observed=y)
+            sample = stats.truncnorm.rvs(-0.75, np.inf, 2, 2, 400_000, random_state=0)
+        elif family == "mixture":
+            pm.NormalMixture("y", [0.7, 0.3], pm.math.stack([mean, 0]), 1, observed=y)
+            sample = stats.norm.rvs(2 * (np.arange(400_000) % 10 < 7), random_state=0)
         else:
-            pm.ZeroInflatedPoisson("y", 0.7, mean, observed=y)
-            sample = stats.poisson.rvs(2, size=400_000, random_state=0) * (
-                np.arange(400_000) % 10 < 7
-            )
+            likelihood = pm.HurdlePoisson if family == "hurdle" else pm.ZeroInflatedPoisson
+            likelihood("y", 0.7, mean, observed=y)
+            sample = stats.poisson.rvs(2, size=400_000, random_state=0)
+            sample = sample[sample > 0] if family == "hurdle" else sample
+            sample = sample * (np.arange(len(sample)) % 10 < 7)
     result = fit(model, method="laplace")
-    table = result.predict().summary(ci_prob=0.7, ci_kind="eti").iloc[0]
+    table = result.predict().summary(ci_prob=0.6, ci_kind="eti").iloc[0]
     assert_allclose(table[["mean", "variance"]], [sample.mean(), sample.var()], rtol=0.1)
-    assert_allclose(table[["lower", "upper"]], np.quantile(sample, [0.15, 0.85]), atol=0.2)
+    assert_allclose(table[["lower", "upper"]], np.quantile(sample, [0.2, 0.8]), atol=0.2)
     expected = result.predict(expected=True).summary().iloc[0]
     assert expected["mean"] == pytest.approx(sample.mean(), abs=0.01)
     assert expected["variance"] < 1e-3
