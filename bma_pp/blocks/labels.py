@@ -48,7 +48,7 @@ class LabelBlock:
         self.work = 10 * self.cells
 
     def _by_value(self, given: Draws) -> tuple[Array, Array]:
-        """Return the log density of the rows that read no label, and ``(values, labels, draws)``."""
+        """Return the log density of rows that read no label, and ``(values, labels, draws)``."""
         totals = []
         for value in self._values:
             labels = {self._latent.name: np.full((1, *self._latent.shape), value)}

@@ -19,6 +19,7 @@ from bma_pp.graph.variables import Observation
 
 # A step that runs draw by draw costs about as much as this many array elements.
 _SERIAL_WORK = 10_000
+_GRADIENT_CHECKS = 16
 _BETA = "/beta"
 
 
@@ -102,11 +103,22 @@ class Target:
         gradients = gradient_graphs(log_start + beta * log_rest, symbols)
         if gradients is None:
             return None
-        program = self._coordinates.program([log_start, log_rest, *gradients], beta)
-        example = self._coordinates.split(np.zeros((1, self.size)))
-        serial = program.tape(example | {_BETA: np.ones(1)}).serial
-        # Derivatives that run draw by draw cost more than gradient moves gain.
-        return program if serial <= 4 * self._program.tape(example).serial else None
+        outputs = [log_start, log_rest, *gradients]
+        program = self._coordinates.program(outputs, beta)
+        if not self._is_usable(program):
+            # Rewriting moves products inside the branches of a switch, where 0 * inf cannot arise.
+            program = self._coordinates.program(stabilised(outputs, self.spec.known), beta)
+        return program if self._is_usable(program) else None
+
+    def _is_usable(self, gradient: Program) -> bool:
+        """Say whether a gradient is mostly finite where the density is, and quick enough."""
+        points = self.draw(_GRADIENT_CHECKS, np.random.default_rng(0))
+        inputs = self._coordinates.split(points) | {_BETA: np.ones(1)}
+        if gradient.tape(inputs).serial > 4 * self._program.tape(inputs).serial:
+            return False
+        log_start, log_rest, *parts = gradient(inputs)
+        finite = np.isfinite(self._coordinates.join(parts)).all(axis=1)
+        return bool(2 * finite.sum() >= np.isfinite(log_start + log_rest).sum())
 
     @property
     def differentiable(self) -> bool:
