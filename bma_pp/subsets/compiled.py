@@ -7,6 +7,7 @@ dominate their small inner calls. Fast arithmetic rules out infinities: `DEAD` s
 import math
 from typing import Any
 
+import numpy as np
 from numba import njit, types
 from numba.extending import intrinsic
 
@@ -22,13 +23,19 @@ SINGULAR = 1e-10
 _OPTIONS = {"nogil": True, "fastmath": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 kernel = njit(cache=True, _nrt=False, **_OPTIONS)
-allocating_kernel = njit(cache=True, **_OPTIONS)
 part = njit(_nrt=False, no_cpython_wrapper=True, **_OPTIONS)
 inlined = njit(_nrt=False, no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
 
 _LOG_2 = math.log(2)
 _TWO_52 = 2.0**52
 _ROOT_HALF_BITS = 0x3FE6A09E667F3BCD
+
+
+def aligned(*shape: int) -> Array:
+    """Return zeros that start on a cache line, so that no vector load straddles two."""
+    raw = np.zeros(math.prod(shape) + 8)
+    start = -raw.ctypes.data % 64 // 8
+    return raw[start : start + len(raw) - 8].reshape(shape)
 
 
 def _reinterpret(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -69,6 +76,15 @@ def exp(x: float) -> float:
     series = 1 / 24 + r * (1 / 120 + r * (1 / 720 + r * (1 / 5040 + r * series)))
     series = 1 + r * (1 + r * (1 / 2 + r * (1 / 6 + r * series)))
     return series * from_bits(biased << 52) if x > -700.0 else 0.0
+
+
+@inlined
+def dot(a: Array, b: Array, count: int) -> float:
+    """The inner product of the first ``count`` entries."""
+    total = 0.0
+    for i in range(count):
+        total += a[i] * b[i]
+    return total
 
 
 @part

@@ -24,7 +24,8 @@ MAX_COLUMNS = 1000
 
 # Blocks of lanes in one call of the kernel, which bounds the wait after an interrupt.
 _WALKED_BLOCKS = 2**15
-_LISTED_MODELS = 2**9
+_LISTED_MODELS = 2**10
+_LISTED_SECONDS = 0.25
 _TASKS = 32
 
 
@@ -57,12 +58,15 @@ def search(problem: Problem, settings: Settings) -> Posterior:
         return _ridge_path(problem)
     if isinstance(problem, Gaussian) and walkable(problem):
         lanes, order = arrange(problem)
-        shards = cut(space, order, np.log(_WALKED_BLOCKS))
+        shards = cut(space, order, np.log(_WALKED_BLOCKS) + 1e-9)
         share = 100 / len(problem.penalties)
         sums = [_walk(problem, lanes, order, shards, p, run, share) for p in problem.penalties]
         return posterior_of(space, sums)
-    shards = cut(space, range(space.terms), np.log(_LISTED_MODELS))
-    parts = [(problem, group, seed) for seed, group in enumerate(_grouped(shards))]
+    # The terms left open in a shard are the weak ones, so its fits all start near their ends.
+    order = problem.linearised([]).ranked()
+    each = problem.fit_seconds(space.columns / 2)
+    shards = cut(space, order, np.log(np.clip(_LISTED_SECONDS / each, 2, _LISTED_MODELS)) + 1e-9)
+    parts = [(problem, order, group, seed) for seed, group in enumerate(_grouped(shards))]
     return replace(posterior_of(space, [total(run(list_shards, parts, 100))]), penalties=None)
 
 

@@ -86,6 +86,22 @@ class Gaussian(Problem):
         kept = values > 1e-14 * values[-1]
         return np.ascontiguousarray(vectors[:, kept] * np.sqrt(values[kept]))
 
+    @cached_property
+    def strengths(self) -> tuple[Array, float]:
+        """Roughly what each term adds to the full model's log likelihood, and that model's rss."""
+        gram = self.cross(np.arange(self.space.columns + 1))
+        inverse = np.linalg.inv(gram + SINGULAR * np.eye(len(gram)))
+        partial = inverse[-1, :-1] ** 2 / (inverse[-1, -1] * np.diag(inverse)[:-1])
+        loss = -self.rows / 2 * np.log(np.maximum(1 - partial, PERFECT))
+        return np.bincount(self.space.owner + 1, loss, self.space.terms + 1)[1:], 1 / inverse[
+            -1, -1
+        ]
+
+    def ranked(self) -> list[int]:
+        """Return the terms with parents before children, and otherwise the strongest first."""
+        strength, parents = self.strengths[0], self.space.parents
+        return sorted(range(len(parents)), key=lambda term: (len(parents[term]), -strength[term]))
+
     def typical_g(self, model: Array) -> float:
         """Return the g at which one model shrinks as much as it does under the prior."""
         count = self.space.columns_of(model)[1]

@@ -16,10 +16,11 @@ from scipy.special import expit, logit, logsumexp
 from bma_pp.arrays import Array
 from bma_pp.errors import BmaError
 from bma_pp.priors.coefficients import BIC, CoefficientPrior, FixedG, MixtureOfG, Ridge
-from bma_pp.subsets.compiled import ALIVE, DEAD
+from bma_pp.subsets.compiled import ALIVE, DEAD, aligned
 from bma_pp.subsets.gaussian import Gaussian, reduce
+from bma_pp.subsets.laplace import fit_models
 from bma_pp.subsets.members import Members
-from bma_pp.subsets.newton import BEST, MAXIMUM, MIXED, Glm, allocate, fit_models
+from bma_pp.subsets.newton import BEST, MAXIMUM, MIXED, Glm, allocate
 from bma_pp.subsets.problem import Problem
 from bma_pp.subsets.rules import nodes_of_g
 from bma_pp.subsets.space import Space, padded
@@ -60,8 +61,7 @@ class Generalised(Problem):
 
     def fit_each(self, models: Array) -> tuple[Array, Members]:
         columns, counts = self.space.columns_of(models)
-        starts = self._starts(min(columns.shape[1], 64))
-        evidence, means, covariances = self._fit(columns, counts, starts)
+        evidence, means, covariances = self._fit(columns, counts, *self._anchor(columns))
         index, ones = np.arange(len(models)), np.ones(len(models))
         return evidence, Members(index, ones, counts + 1, columns, means, covariances, ones, np.inf)
 
@@ -71,12 +71,12 @@ class Generalised(Problem):
     def scorer(self) -> Callable[[Sequence[int]], float]:
         if self.space.diluted:
             return super().scorer()
-        space, start = self.space, self._starts(1)
+        space, start = self.space, self._cold()
         spans = [range(*ends) for ends in zip(space.starts[:-1], space.starts[1:], strict=True)]
 
         def score(terms: Sequence[int]) -> float:
             own = [*range(space.fixed), *(c for term in terms for c in spans[term]), space.columns]
-            evidence = self._fit(np.array([own]), np.array([len(own) - 1]), start)[0][0]
+            evidence = self._fit(np.array([own]), np.array([len(own) - 1]), *start)[0][0]
             return evidence + space.log_size[len(terms)] + space.log_odds[terms].sum()
 
         return score
@@ -96,12 +96,29 @@ class Generalised(Problem):
     def fit_seconds(self, columns: float) -> float:
         return 2e-5 + len(self.response) * (1e-8 + 2e-10 * (columns + 2) ** 2) + 2e-9 * columns**3
 
-    def _starts(self, sizes: int) -> Array:
-        starts = np.zeros((sizes, self.space.columns + 1))
-        starts[:, -1] = self._glm.null_intercept
-        return starts
+    def _cold(self) -> tuple[Array, Array]:
+        start = np.append(np.zeros(self.space.columns), self._glm.null_intercept)
+        return start, np.empty((0, 0))
 
-    def _fit(self, columns: Array, counts: Array, starts: Array) -> tuple[Array, Array, Array]:
+    def _anchor(self, columns: Array) -> tuple[Array, Array]:
+        """Return the mode and curvature of the model that holds all of these, if it is small."""
+        union, cold = np.unique(columns), self._cold()
+        worthwhile = len(columns) >= 32 and len(union) <= 2 * columns.shape[1]
+        if not worthwhile or len(union) > self.space.max_columns + 1 or len(cold[0]) > 500:
+            return cold
+        evidence, mean, covariance = self._run(union[None], np.array([len(union) - 1]), *cold)
+        if (
+            evidence[0] < ALIVE
+            or not 1e-8 < np.linalg.eigvalsh(covariance[0])[0] < _SUSPECT_VARIANCE
+        ):
+            return self._cold()
+        start, curvature = np.zeros(len(cold[0])), np.zeros((len(cold[0]), len(cold[0])))
+        start[union], curvature[np.ix_(union, union)] = mean[0], np.linalg.inv(covariance[0])
+        return start, curvature
+
+    def _run(
+        self, columns: Array, counts: Array, start: Array, curvature: Array
+    ) -> tuple[Array, Array, Array]:
         ridge, (count, width) = isinstance(self.prior, Ridge), columns.shape
         if ridge:
             precisions = np.append(self.null.unit, 0)[columns][:, :, None] * np.eye(width)
@@ -110,18 +127,14 @@ class Generalised(Problem):
         evidence, means = np.empty(count), np.zeros((count, width))
         covariances = np.zeros((count, width, width))
         work = allocate(self._glm, width)
-        fit_models(
-            self._glm,
-            work,
-            columns,
-            counts,
-            precisions,
-            ridge,
-            starts,
-            evidence,
-            means,
-            covariances,
-        )
+        found = evidence, means, covariances
+        fit_models(self._glm, work, columns, counts, precisions, ridge, start, curvature, *found)
+        return found
+
+    def _fit(
+        self, columns: Array, counts: Array, start: Array, curvature: Array
+    ) -> tuple[Array, Array, Array]:
+        evidence, means, covariances = self._run(columns, counts, start, curvature)
         if self._glm.treatment == MAXIMUM:
             suspect = (evidence < DEAD * 1.5) | (covariances.max(axis=(1, 2)) > _SUSPECT_VARIANCE)
             for model in np.flatnonzero(suspect):
@@ -137,7 +150,7 @@ class Generalised(Problem):
         """Refuse if some direction improves the fit of a row and worsens that of none."""
         design = self.data[columns].T / np.abs(self.data[columns]).max(axis=1)
         side = (self.response == 1) * (not self.poisson) - (self.response == 0).astype(int)
-        if np.abs(estimate[: len(columns)] @ self.data[columns] + self.offset).max() < 15:
+        if np.abs(estimate[: len(columns)] @ self.data[columns] + self.offset).max() < 10:
             return
         edge, inside = side[side != 0, None] * design[side != 0], design[side == 0]
         best = linprog(
@@ -157,7 +170,7 @@ class Generalised(Problem):
         elif isinstance(prior, MixtureOfG):
             log_g, log_weights = nodes_of_g(prior, rows, min(self.space.max_columns, 200))
             first = rows * prior.scale
-            kept = log_g < np.log(max(first, rows)) + 22
+            kept = log_g < np.log(max(first, rows)) + 20
             g, log_weights = np.exp(log_g[kept]), log_weights[kept] - logsumexp(log_weights)
         elif isinstance(prior, Ridge):
             g = 1 / prior.penalties(self.space.columns)
@@ -168,17 +181,32 @@ class Generalised(Problem):
         else:
             treatment, g = BEST, np.exp(np.arange(-10, np.log(rows) + 14, 0.04))
             log_weights = np.zeros(len(g))
+        if len(g) > 1:
+            padding = (0, -len(g) % 32)
+            g, log_weights = (
+                np.pad(g, padding, "edge"),
+                np.pad(log_weights, padding, constant_values=DEAD),
+            )
         data = (self.data, self.response, self.weights, self.offset)
         return Glm(
-            *(np.require(values, float, "CW") for values in data),
+            *map(_in_whole_vectors, data),
             poisson=self.poisson,
             treatment=treatment,
-            g=g,
+            log_g=np.log(g),
+            inverse_g=1 / g,
             log_weights=log_weights,
             first_g=first,
             per_column=-np.log(rows) / 2,
             null_intercept=null_intercept(self.poisson, *data[1:]),
         )
+
+
+def _in_whole_vectors(values: Array) -> Array:
+    """Return an aligned copy, lengthened by rows of no weight so that loops have no remainder."""
+    rows = values.shape[-1]
+    result = aligned(*values.shape[:-1], rows + -rows % 32)
+    result[..., :rows] = values
+    return result
 
 
 class Separation(BmaError):

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from bma_pp.arrays import Array
-from bma_pp.subsets.compiled import ALIVE, DEAD, SINGULAR
+from bma_pp.subsets.compiled import ALIVE, DEAD, SINGULAR, aligned
 from bma_pp.subsets.gaussian import Gaussian
 from bma_pp.subsets.problem import KEPT_LEADERS, KEPT_SAMPLE
-from bma_pp.subsets.rules import PERFECT, Rule
+from bma_pp.subsets.rules import Rule
 from bma_pp.subsets.running import checkpoint
 from bma_pp.subsets.shards import Kept, Shard, Sums, total
 from bma_pp.subsets.space import Space, packed
@@ -24,19 +24,14 @@ _LANE_LOG_RANGE = 500
 def arrange(problem: Gaussian) -> tuple[list[int], list[int]]:
     """Choose the terms that make the lanes, and order the rest: parents and strong terms first."""
     space = problem.space
-    gram = problem.cross(np.arange(space.columns + 1))
-    inverse = np.linalg.inv(gram + SINGULAR * np.eye(len(gram)))
-    # How much dropping each column alone from the full model raises the log of its residual.
-    partial = inverse[-1, :-1] ** 2 / (inverse[-1, -1] * np.diag(inverse)[:-1])
-    loss = -np.log(np.maximum(1 - partial, PERFECT))
-    strength = np.bincount(space.owner + 1, loss, space.terms + 1)[1:] * problem.rows / 2
-    ranked = sorted(range(space.terms), key=lambda t: (len(space.parents[t]), -strength[t]))
+    strength, rss = problem.strengths
+    ranked = problem.ranked()
     lanes = [t for t in ranked if not space.parents[t] and not space.children[t]][::-1]
     count = int(np.searchsorted(np.cumsum(strength[lanes]), _LANE_LOG_RANGE))
     count = min(count, _MAX_LANE_TERMS, int(space.log_count / np.log(2)) - 6)
     # In a sparse space most lanes would be over the limit of size. Near a perfect fit, each
     # lane's own rounding would be as large as the differences between them.
-    if 3 * space.max_terms < space.terms or inverse[-1, -1] * problem.rows > 1e9:
+    if 3 * space.max_terms < space.terms or rss < 1e-9 * problem.rows:
         count = 0
     while count > 0 and 2**count * 4 * (space.columns - space.fixed) ** 3 > _STACK_BYTES:
         count -= 1
@@ -152,28 +147,21 @@ def _stack(layout: Layout) -> Stack:
     offsets = np.cumsum([0, *(rows * (rows + 1) // 2)])
     stack = Stack(
         offsets=offsets,
-        schur=_aligned(offsets[-1], lanes),
-        second=_aligned(2, offsets[-1], lanes),
-        first=_aligned(levels, size, lanes),
-        factor=_aligned(levels, lanes),
+        schur=aligned(offsets[-1], lanes),
+        second=aligned(2, offsets[-1], lanes),
+        first=aligned(levels, size, lanes),
+        factor=aligned(levels, lanes),
         filled=np.zeros(levels, dtype=np.int64),
         column=np.zeros(levels, dtype=np.int64),
-        slopes=_aligned(levels, size, lanes),
-        inverse=_aligned(levels, lanes),
-        base=_aligned(levels, lanes),
-        work=_aligned(4, lanes),
-        scores=_aligned(5, lanes),
+        slopes=aligned(levels, size, lanes),
+        inverse=aligned(levels, lanes),
+        base=aligned(levels, lanes),
+        work=aligned(4, lanes),
+        scores=aligned(5, lanes),
     )
     stack.schur[: offsets[1]] = layout.schur[:, None]
     stack.base[0], stack.work[3] = layout.base, 1
     return stack
-
-
-def _aligned(*shape: int) -> Array:
-    """Return zeros that start on a cache line, so that no vector load straddles two."""
-    raw = np.zeros(int(np.prod(shape)) + 8)
-    start = -raw.ctypes.data % 64 // 8
-    return raw[start : start + len(raw) - 8].reshape(shape)
 
 
 def _path(layout: Layout) -> Path:

@@ -1,44 +1,43 @@
 """Enumeration by fitting each subset afresh, for models that have no update formula."""
 
 import numpy as np
-from scipy.special import logsumexp
 
 from bma_pp.arrays import Array
+from bma_pp.subsets.compiled import DEAD, kernel
 from bma_pp.subsets.members import Members
 from bma_pp.subsets.problem import Problem
 from bma_pp.subsets.running import checkpoint
 from bma_pp.subsets.shards import Kept, Shard, Sums, total
 from bma_pp.subsets.space import Space, tidy
 
+_UNMERGED = 4
 
-def list_shards(problem: Problem, shards: list[Shard], seed: int) -> Sums:
-    """Sum over some shards of the terms in their own order."""
+
+def list_shards(problem: Problem, order: list[int], shards: list[Shard], seed: int) -> Sums:
+    """Sum over some shards of the terms in ``order``."""
     rng = np.random.default_rng(seed)
     found: list[Sums] = []
     for shard in shards:
-        held = _subsets(problem.space, shard)
+        held = _subsets(problem.space, order, shard)
         models = tidy(np.where(held, np.arange(held.shape[1]), -1))
-        for chunk in problem.chunks(models):
+        for chunk in problem.chunks(models, len(models)):
             checkpoint()
-            found = [total([*found, _sums(problem, held[chunk, :-1], models[chunk], rng)])]
-    return found[0]
+            found.append(_sums(problem, held[chunk, :-1], models[chunk], rng))
+            found = [total(found)] if len(found) > _UNMERGED else found
+    return total(found) if found[1:] else found[0]
 
 
-def _subsets(space: Space, shard: Shard) -> Array:
-    """Return which terms each subset holds, with a spare last column.
-
-    They come depth first, so that the latest smaller subset is each one's parent.
-    """
+def _subsets(space: Space, order: list[int], shard: Shard) -> Array:
+    """Return which terms each subset holds, with a spare last column."""
     prefix, left = shard
     held = np.zeros((1, space.terms + 1), dtype=bool)
     held[0, list(prefix)] = True
-    for term in range(space.terms - left, space.terms):
-        room = held[:, :-1] @ space.widths + space.widths[term] <= space.max_columns - space.fixed
-        room &= held.sum(axis=1) < space.max_terms
-        grown = held[room & held[:, list(space.parents[term])].all(axis=1)]
+    for term in order[len(order) - left :]:
+        grown = held[held[:, list(space.parents[term])].all(axis=1)]
         grown[:, term] = True
-        held = np.concatenate([held, grown])
-    return held[np.lexsort(tidy(np.where(held, np.arange(held.shape[1]), -1)).T[::-1])]
+        room = grown[:, :-1] @ space.widths <= space.max_columns - space.fixed
+        held = np.concatenate([held, grown[room & (grown.sum(axis=1) <= space.max_terms)]])
+    return held
 
 
 def _sums(problem: Problem, held: Array, models: Array, rng: np.random.Generator) -> Sums:
@@ -46,8 +45,10 @@ def _sums(problem: Problem, held: Array, models: Array, rng: np.random.Generator
     log_weights = log_evidence + problem.log_prior(models)
     log_total = float(np.logaddexp.reduce(log_weights))
     weights = np.exp(log_weights - log_total) if np.isfinite(log_total) else np.zeros(len(models))
-    sides = np.where(np.stack([held, ~held]), log_weights[:, None], -np.inf)
-    log_in, log_out = logsumexp(sides, axis=1)
+    sides = np.where(np.stack([held.T, ~held.T]), log_weights, DEAD)
+    peaks = np.maximum(sides.max(axis=2), DEAD / 2)
+    with np.errstate(divide="ignore"):
+        log_in, log_out = peaks + np.log(np.exp(sides - peaks[..., None]).sum(axis=2))
     shares = weights[members.model] * members.weight
     mean, square, within = weighted_sums(members, shares, problem.space.columns + 1)
     return Sums(
@@ -67,13 +68,27 @@ def _sums(problem: Problem, held: Array, models: Array, rng: np.random.Generator
 
 def weighted_sums(members: Members, weights: Array, size: int) -> tuple[Array, Array, Array]:
     """Sum the members' means, their outer products and their covariances over all columns."""
-    columns, weighted = members.columns, weights[:, None] * members.mean
-    cells = (columns[:, :, None] * size + columns[:, None, :]).ravel()
-    square, within = (
-        np.bincount(cells, values.ravel(), size**2).reshape(size, size)
-        for values in (
-            weighted[:, :, None] * members.mean[:, None, :],
-            weights[:, None, None] * members.covariance,
-        )
-    )
-    return np.bincount(columns.ravel(), weighted.ravel(), size), square, within
+    mean, (square, within) = np.zeros(size), np.zeros((2, size, size))
+    arrays = members.count, members.columns, members.mean, members.covariance
+    _add_members(*arrays, weights, mean, square, within)
+    return mean, square, within
+
+
+@kernel
+def _add_members(
+    count: Array,
+    columns: Array,
+    means: Array,
+    covariances: Array,
+    weights: Array,
+    mean: Array,
+    square: Array,
+    within: Array,
+) -> None:
+    for member in range(len(count)):
+        own, weight = columns[member], weights[member]
+        for i in range(count[member] if weight > 0 else 0):
+            mean[own[i]] += weight * means[member, i]
+            for j in range(count[member]):
+                square[own[i], own[j]] += weight * means[member, i] * means[member, j]
+                within[own[i], own[j]] += weight * covariances[member, i, j]

@@ -73,9 +73,9 @@ class Problem(ABC):
         members.model[:] = chosen[members.model]
         return members
 
-    def chunks(self, models: Array) -> Iterator[slice]:
+    def chunks(self, models: Array, most: int = 512) -> Iterator[slice]:
         """Cut a list of models into runs whose covariances take bounded memory."""
-        step = int(np.clip(MEMBER_CELLS // 8 // self._cells(models), 1, 512))
+        step = int(np.clip(MEMBER_CELLS // 8 // self._cells(models), 1, most))
         return (slice(start, start + step) for start in range(0, len(models), step))
 
     def _cells(self, models: Array) -> int:

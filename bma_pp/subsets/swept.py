@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bma_pp.arrays import Array
-from bma_pp.subsets.compiled import DEAD, SINGULAR, inlined, log, part, sweep
+from bma_pp.subsets.compiled import DEAD, SINGULAR, dot, log, part, sweep
 from bma_pp.subsets.gaussian import Gaussian
 
 _CACHE_BYTES = 2**27
@@ -64,14 +64,6 @@ def allocate(problem: Gaussian, capacity: int) -> Swept:
     )
 
 
-@inlined
-def _dot(a: Array, b: Array) -> float:
-    total = 0.0
-    for i in range(len(a)):
-        total += a[i] * b[i]
-    return total
-
-
 @part
 def _line_of(state: Swept, column: int) -> int:
     """Find a column's cross-products, computing them over the oldest line that is not in use."""
@@ -86,7 +78,7 @@ def _line_of(state: Swept, column: int) -> int:
         state.line[column], state.lined[at] = at, column
         state.counts[NEXT_LINE] = (at + 1) % len(state.lined)
         for other in range(len(state.line)):
-            state.gram[at, other] = _dot(state.data[column], state.data[other])
+            state.gram[at, other] = dot(state.data[column], state.data[other], state.data.shape[1])
     return state.line[column]
 
 
@@ -154,8 +146,8 @@ def _entry(state: Swept, i: int, j: int) -> float:
         return state.diagonal[i]
     if state.slot[i] >= 0 or state.slot[j] >= 0:
         return state.rows[state.slot[i], j] if state.slot[i] >= 0 else state.rows[state.slot[j], i]
-    known = state.line[i] >= 0 and len(state.data) == 0
-    value = state.gram[i, j] if known else _dot(state.data[i], state.data[j])
+    length = state.data.shape[1]
+    value = dot(state.data[i], state.data[j], length) if length else state.gram[i, j]
     for slot in range(state.counts[COLUMNS]):
         value -= state.gram[state.line[state.slotted[slot]], i] * state.rows[slot, j]
     return value
