@@ -170,7 +170,11 @@ def funnel(groups, centred=True, spread=0.3):
     """Normal effects seen once each; with a small spread the data leave the neck open."""
     y = np.random.default_rng(groups).normal(0.5, np.hypot(1, spread), groups)
 
-    @known(_over_hyperpriors(lambda mu, tau: sum(stats.norm.logpdf(x, mu, np.hypot(1, tau)) for x in y)))
+    @known(
+        _over_hyperpriors(
+            lambda mu, tau: sum(stats.norm.logpdf(x, mu, np.hypot(1, tau)) for x in y)
+        )
+    )
     def model():
         pm.Normal("y", _effects(groups, centred), 1, observed=y)
 
@@ -245,7 +249,9 @@ def indicators(size):
     rng = np.random.default_rng(size)
     design = rng.normal(size=(40, size))
     y = design[:, :2] @ [1.0, 0.4] + rng.normal(size=40)
-    subsets = [gaussian_evidence(design, y, np.array(on), 1.0) for on in product((0, 1), repeat=size)]
+    subsets = [
+        gaussian_evidence(design, y, np.array(on), 1.0) for on in product((0, 1), repeat=size)
+    ]
 
     @known(logsumexp(subsets) - size * np.log(2))
     def model():
@@ -299,7 +305,9 @@ def banana():
     def exact(a):
         return np.array([gaussian_evidence(np.full((30, 1), x), y, 2.0, 0.5) for x in a])
 
-    @known(log_integral(lambda a: stats.norm.logpdf(a, 0, 2) + exact(a), np.linspace(-14, 14, 2800)))
+    @known(
+        log_integral(lambda a: stats.norm.logpdf(a, 0, 2) + exact(a), np.linspace(-14, 14, 2800))
+    )
     def model():
         pm.Normal("y", pm.Normal("a", 0, 2) * pm.Normal("b", 0, 2), 0.5, observed=y)
 

@@ -145,19 +145,26 @@ class Evidence(Displayed):
             ),
         )
 
-    def to_datatree(self, draws: int | None = None) -> xr.DataTree:
+    def to_datatree(
+        self, draws: int | None = None, *, var_names: str | Iterable[str] | None = None
+    ) -> xr.DataTree:
         """Return one chain of equally weighted draws for ArviZ, with the model's dims and coords.
 
         The groups are ``posterior``, ``log_likelihood``, ``posterior_predictive`` and
         ``observed_data``, on the original scale of the response. By default it holds all the
-        draws, or fewer where the rows are many.
+        draws, or fewer where the rows are many. With `var_names` it holds draws of those free
+        variables and Deterministics alone, and none by row.
         """
-        cells = sum(prod(x.shape) for x in (*self.observed.values(), *self.variables.values()))
-        default = min(self.posterior.size, max(100, _TREE_NUMBERS // cells))
+        names = [var_names] if isinstance(var_names, str) else var_names and list(var_names)
+        held = [x for name, x in self.variables.items() if not names or name in names]
+        cells = sum(prod(x.shape) for x in (*held, *(() if names else self.observed.values())))
+        default = min(self.posterior.size, max(10, _TREE_NUMBERS // max(cells, 1)))
         count = draw_count(default if draws is None else draws, cells)
+        rng = generator(self.seed, "tree")
+        drawn = {"posterior": self.draw(count, rng, names)} if names else self.sample(count, rng)
         groups = {
             group: {name: self._label(group, name, x[None]) for name, x in arrays.items()}
-            for group, arrays in self.sample(count, generator(self.seed, "tree")).items()
+            for group, arrays in drawn.items()
         }
         known = {name: x for name, x in self.observed.items() if x.values is not None}
         groups["observed_data"] = {name: x.array(x.values) for name, x in known.items()}

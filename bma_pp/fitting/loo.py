@@ -28,8 +28,9 @@ from bma_pp.graph.likelihood import Conditional, Likelihood
 from bma_pp.graph.spec import Spec
 from bma_pp.transforms import Affine
 
-# The most rows times draws for which the conjugate blocks are integrated out, all at once.
-_COLLAPSED = 2**24
+# With conjugate blocks integrated out: the most rows times draws held at once, the operations
+# to spend, and the fewest draws.
+_HELD, _WORK, _FEWEST = 2**25, 4 * 10**7, 1000
 
 
 @dataclass(frozen=True)
@@ -177,19 +178,24 @@ class _Scorer:
     def _integrate(self) -> dict[str, tuple[Array, Array]]:
         """Scores with the conjugate blocks integrated out, for the variables that have them."""
         if self._posterior.closed is not None:
-            found = {
-                k: (d[None], m[None]) for k, (d, m) in self._posterior.closed.held_out().items()
-            }
+            exact = self._posterior.closed.held_out()
+            found = {name: (density[None], mean[None]) for name, (density, mean) in exact.items()}
         else:
-            cells = sum(prod(item.shape) for item in self._prepared.observed.values())
-            collapsed = collapse(self._spec) if cells * self._count <= _COLLAPSED else None
-            draws = self._posterior.leading(self._count, generator(self._seed, "loo"))
-            found = {} if collapsed is None else collapsed.held_out(draws)
+            found = self._given_the_rest()
         return {
             name: scores
             for name, scores in found.items()
             if scores[0].shape[1:] == _rows_of(self._spec, name) and not np.isnan(scores[0]).any()
         }
+
+    def _given_the_rest(self) -> dict[str, tuple[Array, Array]]:
+        collapsed = collapse(self._spec)
+        cells = sum(prod(item.shape) for item in self._prepared.observed.values())
+        if collapsed is None or cells * _FEWEST > _HELD:
+            return {}
+        # These weights vary little, so few draws do where each is dear.
+        count = min(self._count, max(_FEWEST, _WORK // (30 * cells + collapsed.work)))
+        return collapsed.held_out(self._posterior.leading(count, generator(self._seed, "loo")))
 
     def _given(self, name: str) -> Conditional:
         draws = self._posterior.leading(self._count, generator(self._seed, "loo"))

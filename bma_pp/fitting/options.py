@@ -5,6 +5,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from bma_pp.errors import BmaError
+from bma_pp.estimators.estimate import Settings
 
 METHODS = ("auto", "exact", "quadrature", "smc", "bridge", "importance", "laplace", "bic")
 
@@ -22,9 +23,9 @@ class FitOptions:
     """
 
     method: str = "auto"
-    tolerance: float = 0.01
-    budget: int = 4_000_000
-    draws: int = 4000
+    tolerance: float = Settings.tolerance
+    budget: int = Settings.budget
+    draws: int = Settings.draws
     loo: bool = True
     refits: int | None = None
     fraction: float | None = None

@@ -57,6 +57,9 @@ def _leader(table: pd.DataFrame) -> Finding:
     )
     if first["probability"] >= sections.DOMINANT:
         return Finding(f"One model dominates: “{name}”.", f"{detail} Averaging adds little to it.")
+    if math.isclose(first["probability"], second["probability"], rel_tol=1e-6):
+        detail = f"Each has probability {format_share(first['probability'])}."
+        return Finding(f"“{name}” and “{rival}” tie for the lead.", detail)
     needed = int(np.sum(table["probability"].cumsum() < sections.DOMINANT)) + 1
     return Finding(
         f"“{name}” is the most probable model, but it does not dominate.",
@@ -111,9 +114,13 @@ def _priors(sweep: Sweep, best: str) -> Finding:
     detail = (
         f"{sections.priors_tried(sweep)}, the probability of “{best}” {sections.span(low, high)}."
     )
-    if rivals := [name for name in both.idxmax(axis=1).unique() if name != best]:
-        detail += f" Under some of them the lead goes to {sections.listed(rivals)}."
-        return Finding("The answer rests on the prior.", detail, caution=True)
+    upsets = "".join(
+        f" Under some {kind} priors the lead goes to {sections.listed(rivals)}."
+        for kind, table in {"parameter": sweep.by_scale, "model": sweep.by_prior}.items()
+        if (rivals := [name for name in table.dropna().idxmax(axis=1).unique() if name != best])
+    )
+    if upsets:
+        return Finding("The answer rests on the prior.", detail + upsets, caution=True)
     if len(sweep.by_scale.dropna()) < len(sweep.by_scale):
         detail += " The other widths need refits: run result.sensitivity()."
         return Finding("The priors are only partly checked.", detail, caution=True)

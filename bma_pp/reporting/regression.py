@@ -45,8 +45,8 @@ def regression_page(result: Any, sweep: Sweep | str, scores: Any) -> Page:
         findings.append(_priors(sweep))
     return Page(
         f"Bayesian model averaging: what predicts {result.response}?",
-        f"A {result.family.capitalize()} regression of {result.response} on {result.rows:,} rows, averaged "
-        f"over the subsets of {sections.counted(len(table), 'term')}.",
+        f"A {result.family.capitalize()} regression of {result.response} on {result.rows:,} rows, "
+        f"averaged over the subsets of {sections.counted(len(table), 'term')}.",
         [*findings, *sections.scores_finding(scores)],
         result.notes,
         {

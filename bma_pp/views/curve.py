@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from bma_pp.arrays import Array
 from bma_pp.averaging.options import interval_options
 from bma_pp.errors import BmaError
 from bma_pp.fitting.tables import columns_of, row_count, take_rows
+from bma_pp.views.keeping import kept
 from bma_pp.views.kinds import kind_of
 
 MAX_POINTS = 2000
@@ -85,13 +87,12 @@ def curve_of(
         if options:
             raise BmaError(f"The prediction is already made. Pass {list(options)} to predict().")
         return _tabulate(result, new_data, var_name, interval)
-    if kind != "Comparison" or new_data is not None or var_name or options:
-        return _predict(result, kind, new_data, var_name, interval, options)
-    kept = result.kept.get("curve")
-    if kept and (kept["interval"] == interval or (ci_prob is None and not result.attached)):
-        return Curve(**kept)
-    curve = _predict(result, kind, None, None, interval, {})
-    if ci_prob is None:
+    compute = partial(_predict, result, kind, new_data, var_name, interval, options)
+    if kind != "Comparison" or new_data is not None or var_name or options or ci_prob:
+        return compute()
+    curve = Curve(**kept(result, "curve", lambda: vars(compute())))
+    if curve.interval != interval and result.attached:
+        curve = compute()
         result.kept["curve"] = vars(curve)
     return curve
 
@@ -137,18 +138,35 @@ def _tabulate(
         table, means = table.loc[name], means.loc[name]
     if outcomes[name].observed is not None:
         table = table.assign(observed=outcomes[name].observed)
-    rows, columns = _sample(len(table)), {}
-    with suppress(BmaError):
-        columns = columns_of(data, len(table))
+    rows = _sample(len(table))
     return Curve(
         name,
         table.iloc[rows].reset_index(drop=True),
         means.iloc[rows].reset_index(drop=True),
-        {key: v[rows] for key, v in columns.items() if v.ndim == 1 and v.dtype.kind in "iufM"},
+        {key: values[rows] for key, values in _axes(data, len(table)).items()},
         interval,
         prediction.expected,
         len(table),
     )
+
+
+def _axes(data: Any, rows: int) -> dict[Hashable, Array]:
+    """The columns of numbers and dates, and an index that is named or holds dates."""
+    try:
+        columns = columns_of(data, rows)
+    except BmaError:
+        return {}
+    index = getattr(data, "index", None)
+    if (
+        isinstance(index, pd.Index)
+        and len(index) == rows
+        and (index.name or index.dtype.kind == "M")
+    ):
+        columns.setdefault(index.name or "date", index.to_numpy())
+    for key, values in columns.items():
+        if values.dtype == object and pd.api.types.infer_dtype(values) in ("datetime", "date"):
+            columns[key] = pd.to_datetime(values, utc=True).tz_convert(None).to_numpy()
+    return {key: v for key, v in columns.items() if v.ndim == 1 and v.dtype.kind in "iufM"}
 
 
 def _sample(total: int) -> Array:

@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from bma_pp.errors import BmaError
+from bma_pp.views.keeping import kept
 from bma_pp.views.kinds import kind_of
 
 MAX_MODELS = 12
@@ -62,9 +63,7 @@ def sweep_of(result: Any) -> Sweep:
                     "and pass what it returns to plot_sensitivity() or report(sensitivity=)."
                 )
             return sweep_of(result.sensitivity(progress=False))
-    if "sweep" not in result.kept:
-        result.kept["sweep"] = _among_leaders(result)
-    return Sweep(**result.kept["sweep"])
+    return Sweep(**kept(result, "sweep", lambda: _among_leaders(result)))
 
 
 def _among_leaders(result: Any) -> dict[str, Any]:

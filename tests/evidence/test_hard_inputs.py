@@ -137,7 +137,15 @@ def one_observation():
 
 @pytest.mark.parametrize(
     "declare",
-    [no_counts, unidentified, unidentified_and_robust, separated, unused, scale_free_hierarchy, one_observation],
+    [
+        no_counts,
+        unidentified,
+        unidentified_and_robust,
+        separated,
+        unused,
+        scale_free_hierarchy,
+        one_observation,
+    ],
 )
 def test_divergent_integral_is_refused(declare):
     with pm.Model() as model:
@@ -162,7 +170,9 @@ def test_angle_is_integrated_over_one_period(method):
         pm.VonMises("y", pm.VonMises("angle", 3, 0.5), 2, observed=Y + 1.3)
 
     def density(x):
-        return stats.vonmises.logpdf(x, 0.5, 3) + sum(stats.vonmises.logpdf(y, 2, x) for y in Y + 1.3)
+        return stats.vonmises.logpdf(x, 0.5, 3) + sum(
+            stats.vonmises.logpdf(y, 2, x) for y in Y + 1.3
+        )
 
     check(model, log_integral(density, np.linspace(0, 2 * np.pi, 500, endpoint=False)), method)
 
@@ -187,7 +197,9 @@ def test_overflow_under_a_vague_prior_is_not_refused():
         pm.Poisson("y", pt.exp(pm.Normal("a", 0, 1000)), observed=counts)
 
     def density(a):
-        return stats.norm.logpdf(a, 0, 1000) + sum(stats.poisson.logpmf(y, np.exp(a)) for y in counts)
+        return stats.norm.logpdf(a, 0, 1000) + sum(
+            stats.poisson.logpmf(y, np.exp(a)) for y in counts
+        )
 
     check(model, log_integral(density, LINE))
 
@@ -218,7 +230,11 @@ def test_concentration_beyond_floating_point(method):
             return sum(np.log(start + i) for i in range(steps))
 
         total = np.exp(log_total)
-        cells = sum(rising(total * p, k) - gammaln(k + 1) for row in counts for p, k in zip(shares, row, strict=True))
+        cells = sum(
+            rising(total * p, k) - gammaln(k + 1)
+            for row in counts
+            for p, k in zip(shares, row, strict=True)
+        )
         return stats.norm.logpdf(log_total, 0, 25) + cells + 3 * (gammaln(11) - rising(total, 10))
 
     check(model, log_integral(density, np.linspace(-200, 200, 4000)), method)
@@ -306,7 +322,12 @@ def test_truncated(method):
 def test_custom_distributions():
     with pm.Model() as model:
         mu = pm.CustomDist("mu", logp=lambda x: -(x**2) / 2)
-        pm.CustomDist("y", mu, dist=lambda mu, size: pt.exp(pm.Normal.dist(mu, 1, size=size)), observed=np.exp(Y))
+        pm.CustomDist(
+            "y",
+            mu,
+            dist=lambda mu, size: pt.exp(pm.Normal.dist(mu, 1, size=size)),
+            observed=np.exp(Y),
+        )
     check(model, STANDARD - Y.sum())
 
 
@@ -392,7 +413,10 @@ def test_nearly_linear_mean_is_not_exact(symbolic, numeric):
         rows = (stats.norm.logpdf(y, numeric(b, x)) for x, y in zip(X, Y, strict=True))
         return stats.norm.logpdf(b) + sum(rows)
 
-    assert check(model, log_integral(density, (np.arange(-24_000, 24_000) + 0.5) / 2000)).method != "exact"
+    assert (
+        check(model, log_integral(density, (np.arange(-24_000, 24_000) + 0.5) / 2000)).method
+        != "exact"
+    )
 
 
 def test_beta_prior_piled_at_both_ends():

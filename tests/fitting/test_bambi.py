@@ -60,3 +60,15 @@ def test_an_absent_predictor_or_unseen_level_is_refused(data):
         result.predict(NEW[["x"]])
     with pytest.raises(bma.BmaError, match="zebra"):
         result.predict(NEW.assign(group="zebra"))
+
+
+@pytest.mark.slow
+def test_bridge_sampling_takes_bambis_own_draws(data):
+    model = bmb.Model("y ~ x", data)
+    tree = model.fit(draws=1500, tune=500, chains=2, cores=1, random_seed=1, progressbar=False)
+    result = bma.evidence(model, posterior=tree, seed=1, progress=False)
+    assert result.log_evidence == pytest.approx(fit(model, method="auto").log_evidence, abs=0.03)
+    intercept = result.to_datatree(var_names="Intercept")["posterior"]["Intercept"]
+    assert float(intercept.mean()) == pytest.approx(
+        float(tree["posterior"]["Intercept"].mean()), abs=0.05
+    )

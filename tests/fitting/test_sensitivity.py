@@ -101,3 +101,35 @@ def test_bad_arguments_are_refused(data, options, message):
     result = bma.compare({k: polynomial(k) for k in (0, 1)}, data, **QUIET)
     with pytest.raises(bma.BmaError, match=message):
         result.sensitivity(**options)
+
+
+@pytest.mark.slow
+def test_stated_errors_of_reweighting_cover_the_exact_values(data):
+    def grouped(data):
+        with pm.Model() as model:
+            effect = pm.Normal("effect", pm.Normal("mean", 0, 3), pm.HalfNormal("scale"), shape=4)
+            noise = pm.InverseGamma("noise", 3, 2)
+            pm.Normal("y", effect[np.tile(range(4), 10)], noise, observed=data["y"])
+        return model
+
+    models, scales = (
+        {"line": polynomial(1), "cubic": polynomial(3), "grouped": grouped},
+        [0.3, 0.6, 2, 5],
+    )
+    truth = bma.compare(models, data, seed=0, **QUIET).sensitivity(scales, **QUIET).summary()
+    assert truth["error"].max() < 1e-3
+    scores = []
+    for seed in range(8):
+        result = bma.compare(models, data, method="smc", seed=seed, **QUIET)
+        found = result.sensitivity(scales, refit="cheap", **QUIET).summary()
+        gaps = (found["log_evidence"] - truth["log_evidence"]) / found["error"]
+        scores += gaps[found["method"] == "reweighted"].tolist()
+    print(
+        len(scores),
+        np.mean(np.abs(scores) < 2),
+        np.sqrt(np.mean(np.square(scores))),
+        np.abs(scores).max(),
+    )
+    assert len(scores) > 50
+    assert np.mean(np.abs(scores) < 2) >= 0.9
+    assert np.sqrt(np.mean(np.square(scores))) > 0.5

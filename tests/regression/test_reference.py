@@ -1,0 +1,58 @@
+"""Three classic data sets, against values from other software."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import bma_pp as bma
+from bma_pp import priors as P
+
+pytestmark = pytest.mark.reference
+
+FOLDER = Path(__file__).parents[3] / "shared" / "reference"
+PRIORS = {
+    "g_n": P.UnitInformation(),
+    "hyper_g_3": P.HyperG(3),
+    "hyper_g_n_3": P.HyperGN(3),
+    "zellner_siow": P.ZellnerSiow(),
+    "eb_local": P.EmpiricalBayes(),
+    "bic": P.BIC(),
+    "uniform": P.Uniform(),
+    "beta_binomial_1_1": P.BetaBinomial(1, 1),
+    "bernoulli_0.2": P.Binomial(0.2),
+}
+
+
+def fitted(name, **options):
+    case = json.loads((FOLDER / "regression.json").read_text())[name]
+    return bma.regress(case["formula"], pd.read_csv(FOLDER / case["data"]), **options), case
+
+
+def assert_close(ours, theirs, tolerance):
+    np.testing.assert_allclose(ours[list(theirs)], list(theirs.values()), rtol=0, atol=tolerance)
+
+
+def test_uscrime():
+    for setting, expected in fitted("uscrime")[1]["settings"].items():
+        prior, model_prior = (PRIORS[name] for name in setting.split("/"))
+        fit = fitted("uscrime", prior=prior, model_prior=model_prior)[0]
+        for column in expected.keys() & {"inclusion", "mean", "sd"}:
+            assert_close(fit.summary()[column], expected[column], 1e-6)
+        assert fit.best_model == tuple(expected["top_model"])
+        assert fit.top(1)["probability"].item() == pytest.approx(
+            expected["top_probability"], abs=1e-6
+        )
+
+
+def test_pima():
+    fit, case = fitted("pima", family="binomial", prior=P.BIC(), model_prior=P.Uniform())
+    assert_close(fit.inclusion, case["inclusion"], 1e-5)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_growth(seed):
+    fit, case = fitted("growth", prior=P.G(1681), model_prior=P.Uniform(), search="mc3", seed=seed)
+    assert_close(fit.inclusion, case["inclusion"], 0.01)
