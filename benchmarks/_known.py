@@ -44,7 +44,7 @@ def log_integral(log_density, *axes):
 
 
 def gaussian_evidence(design, y, prior_sd, noise_sd):
-    """The evidence of a linear model, by singular values, so that vague priors keep their digits."""
+    """A linear model's evidence, by singular values, so that vague priors keep their digits."""
     vectors, values, _ = np.linalg.svd(design * prior_sd, full_matrices=False)
     inside = vectors.T @ y
     outside, noise = ((y - vectors @ inside) ** 2).sum(), np.asarray(noise_sd) ** 2

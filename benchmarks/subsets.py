@@ -145,7 +145,8 @@ def many_columns(quick):
     for search in ("mc3", "em", "variational"):
         fit, seconds = timed(lambda: regress(X, y, search=search, seed=1))
         found = np.flatnonzero(fit.inclusion > 0.5)
-        note = f"{np.isin(true, found).sum()} of 10 found, {np.isin(found, true, invert=True).sum()} false"
+        right = np.isin(found, true).sum()
+        note = f"{right} of 10 found, {len(found) - right} false"
         if not quick:
             code = f"bma.regress(*wide()[:2], search={search!r}).summary()"
             note += f"; {fresh(PRELUDE + code)[1]:.0f} MB in a new process"
@@ -158,7 +159,7 @@ def many_columns(quick):
 def many_rows(quick):
     X, y = simulated(100_000 if quick else 1_000_000, 20)
     data = pd.DataFrame(X).add_prefix("x").assign(y=y)
-    fit, seconds = timed(lambda: regress("y ~ .", data))
+    seconds = timed(lambda: regress("y ~ .", data))[1]
     peer = timed(lambda: np.linalg.lstsq(sm.add_constant(X, has_constant="add"), y))[1]
     yield Row(f"2^20 subsets, {len(y):,} rows", seconds, peer, "one numpy.linalg.lstsq", None, 0.5)
 

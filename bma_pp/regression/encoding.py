@@ -76,7 +76,7 @@ class Encoder:
         return np.array([tables.numbers(column) for _, column in chosen.items()])
 
     def cleaned(self, frame: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
-        """Return columns with numbers as floats and factors as categoricals, labelled by position."""
+        """Return numbers as floats and factors as categoricals, labelled by position."""
         _require(frame, names)
         columns: dict[str, Any] = {}
         for name in names:

@@ -99,7 +99,8 @@ class Fitted:
         if len(terms) < len(wanted) or not self._possible(terms):
             raise BmaError(
                 f"The model with {listed(names)} is not among those averaged: it is singular, has "
-                f"over {problem.space.max_terms} free terms, breaks heredity or holds a dropped term."
+                f"over {problem.space.max_terms} free terms, breaks heredity or holds a dropped "
+                "term."
             )
         return padded([terms])
 
@@ -180,7 +181,7 @@ class Fitted:
         return Whole(mean, within, square - np.outer(mean, mean), members.weight @ members.noise)
 
     def at_origin(self) -> Pooled:
-        """Return the posterior of the intercept: the linear predictor where every column is zero."""
+        """Return the intercept's posterior: the linear predictor where every column is zero."""
         rows = Rows(np.zeros((len(self.design.coefficients) + 1, 1)), None, None, pd.RangeIndex(1))
         pool = self.pool(rows, self.members, True, self.whole)
         return Pooled(replace(pool.request, family="gaussian"))

@@ -53,7 +53,8 @@ def read_design(
     frame, rows = _complete_rows(encoder, frame, extras, outcomes, drop)
     check_response(family, response, rows.response, rows.weights)
     notes = [
-        f"{offered - len(frame):,} of {offered:,} rows were left out of every model, for a missing value or a weight of zero."
+        f"{offered - len(frame):,} of {offered:,} rows were left out of every model, for a "
+        "missing value or a weight of zero."
     ] * (offered > len(frame))
     notes += [f"A success is {outcomes[1]!r}."] if outcomes else []
     in_rows = {*encoder.direct.values(), *([] if outcomes else [response])}

@@ -231,7 +231,7 @@ def aligned(given: Any, frame: pd.DataFrame, what: str) -> Any:
     """Return one value for each row: by label where a Series has the frame's, else by position."""
     if np.shape(given) not in ((len(frame),), (len(frame), 1)):
         raise BmaError(
-            f"{what} has shape {np.shape(given)}. Give one value for each of the {len(frame):,} rows."
+            f"{what} has shape {np.shape(given)}. Give one value for each of {len(frame):,} rows."
         )
     if isinstance(given, pd.DataFrame):
         given = given.iloc[:, 0]

@@ -265,7 +265,7 @@ class Gaussian(Problem):
 
 
 def standardise(values: Array, weights: Array | None) -> tuple[Array, Array, Array]:
-    """Return vectors ``(vectors, rows)`` centred, weighted and of unit norm, with centre and norm."""
+    """Return ``(vectors, rows)`` centred, weighted and of unit norm, with centre and norm."""
     centre = _centre(values, weights)
     result = values - centre[:, None]
     if weights is not None:

@@ -276,7 +276,8 @@ def test_scikit_learn_estimators():
 
 def test_regress_does_not_import_pymc():
     code = (
-        "import sys, bma_pp as bma; fit = bma.regress('stackloss ~ .', bma.datasets.load('stackloss'));"
+        "import sys, bma_pp as bma;"
+        "fit = bma.regress('stackloss ~ .', bma.datasets.load('stackloss'));"
         "repr(fit), repr(fit.predict()); print({'pymc', 'pytensor'} & set(sys.modules))"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
