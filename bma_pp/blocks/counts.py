@@ -165,7 +165,7 @@ class _Rows:
         gain = family.log_gain(without, rows.statistics)
         mean = np.moveaxis(self.likelihood.mean(without, rows.exposure, rows.size), -1, 0)
         density = (rows.base + gain).T.reshape(-1, *self.observation.rows)
-        return density, mean.reshape(-1, *np.shape(self.observation.values))
+        return density, mean.reshape(-1, *np.asarray(self.observation.values).shape)
 
     @property
     def cells(self) -> int:
@@ -222,7 +222,7 @@ class CountBlock:
         updates = [prior.update(given, added[i : i + prior.groups]) for prior, i in priors]
         count = max(posterior.shape[2] for posterior, _ in updates)
         parts = [np.broadcast_to(x, (*x.shape[:2], count)) for x, _ in updates]
-        return np.concatenate(parts), sum(bases) + sum(gain for _, gain in updates)
+        return np.concatenate(parts), sum([*bases, *(gain for _, gain in updates)], np.zeros(1))
 
     def log_marginal(self, given: Draws) -> Array:
         return self._update(given)[1]

@@ -33,11 +33,10 @@ class LabelBlock:
         spec = families.spec
         self._latent, self._values = spec.free[name], values
         self.free, self.observed = [name], [term for term in marks if term != name]
-        items = {**spec.free, **spec.observed}
-        self._program = spec.program([items[term].density for term in marks])
+        self._program = spec.program([spec.densities[term] for term in marks])
         self._sums = []
         for term, cells in marks.items():
-            power = getattr(items[term], "power", None)
+            power = None if term == name else spec.observed[term].power
             weights = np.ones(cells.size) if power is None else power.ravel()
             where = (cells.ravel() - NONE, np.arange(cells.size))
             self._sums.append(
@@ -81,7 +80,6 @@ class LabelBlock:
 def label_blocks(families: Families) -> Iterator[LabelBlock]:
     """Find the discrete variables that can be summed out cell by cell."""
     spec, used = families.spec, set[str]()
-    items = {**spec.free, **spec.observed}
     for name, latent in sorted(spec.free.items(), key=lambda item: -item[1].size):
         ranges = ranges_of(spec, latent) if latent.discrete and latent.mass == "one" else [None]
         bounded = [each for each in ranges if each]
@@ -92,7 +90,7 @@ def label_blocks(families: Families) -> Iterator[LabelBlock]:
         many = sum(log(len(each)) for each in bounded) > log(_LISTED_STATES)
         available = {name, *spec.observed} - used
         if many and len(values) <= _MOST_VALUES and available.issuperset(readers):
-            marks = {term: owners(families, name, items[term].density) for term in readers}
+            marks = {term: owners(families, name, spec.densities[term]) for term in readers}
             if not any(np.any(cells == SEVERAL) for cells in marks.values()):
                 used.update(readers, *(spec.dependencies[term] for term in readers))
                 yield LabelBlock(families, name, values, marks)

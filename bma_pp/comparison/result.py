@@ -394,8 +394,8 @@ class Comparison(Displayed):
         if weights is None:
             stacked = not self._held_out.table[0]["stacking"].isna().any()
             return ["bma", "stacking", "best"] if stacked else ["bma", "best"]
-        kinds = [weights] if isinstance(weights, str) else weights
-        return list(dict.fromkeys(map(_kind, kinds or [kinds])))
+        kinds: Sequence[Any] = [weights] if isinstance(weights, str) or not weights else weights
+        return list(dict.fromkeys(map(_kind, kinds)))
 
     def _like(self, members: Mapping[str, Member], prior: Array) -> Self:
         result = type(self)(members, prior, self.seed, self.data, self.versions)

@@ -93,7 +93,8 @@ class Collapsed:
         """
         results: HeldOut = {}
         for block in self.blocks:
-            cells = block.cells + sum(np.size(self.spec.observed[n].values) for n in block.observed)
+            data = [np.asarray(self.spec.observed[name].values) for name in block.observed]
+            cells = block.cells + sum(values.size for values in data)
             with suppress(NotConjugateError):
                 parts = list(self._in_chunks(block.held_out, draws, cells // 4 + 1))
                 for name in [name for name in parts[0] if all(name in part for part in parts)]:

@@ -57,8 +57,7 @@ class Level:
 def _multipliers(spec: Spec) -> dict[Variable, Variable]:
     """Return what each free variable is first multiplied by, if that is unknown too."""
     found: dict[Variable, Variable] = {}
-    terms = [item.density for item in (*spec.free.values(), *spec.observed.values())]
-    for node in toposort(terms, spec.stops):
+    for node in toposort(list(spec.densities.values()), spec.stops):
         if not isinstance(getattr(node.op, "scalar_op", None), Mul):
             continue
         for i, operand in enumerate(node.inputs):
@@ -78,7 +77,8 @@ def _multipliers(spec: Spec) -> dict[Variable, Variable]:
 
 def levels_of(spec: Spec) -> list[Level]:
     """Return the levels of a model. Each reads only other variables and earlier levels."""
-    multipliers, found = _multipliers(spec), {}
+    multipliers = _multipliers(spec)
+    found: dict[str, tuple[Variable, Variable, Variable]] = {}
     for name, latent in spec.free.items():
         if latent.size < 2 or latent.mass != "one":
             continue

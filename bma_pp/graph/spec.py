@@ -60,10 +60,15 @@ class Spec:
         return {self.names[v] for v in reached(outputs, self.stops) if v in self.names}
 
     @cached_property
+    def densities(self) -> dict[str, Variable]:
+        """The pointwise log density of each free and observed variable."""
+        priors = {name: latent.density for name, latent in self.free.items()}
+        return priors | {name: item.density for name, item in self.observed.items()}
+
+    @cached_property
     def dependencies(self) -> dict[str, set[str]]:
         """The free variables that each prior, likelihood and Potential reads."""
-        items = {**self.free, **self.observed}
-        terms = {name: item.density for name, item in items.items()} | dict(self.penalties)
+        terms = self.densities | dict(self.penalties)
         return {name: self.reads(density) for name, density in terms.items()}
 
     def lineage(self, names: Iterable[str]) -> set[str]:

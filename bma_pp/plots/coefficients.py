@@ -99,7 +99,8 @@ def _coefficients(result: Any, names: list[str], count: int) -> tuple[pd.Series,
 def _parameters(result: Any, names: list[str], count: int) -> tuple[pd.Series, list[Array]]:
     if not names:
         raise BmaError("Name the parameters to plot, as in plot_coefficients(result, 'slope').")
-    inclusion, curves = {}, []
+    inclusion = {}
+    curves: list[Any] = []
     for name in names:
         parameter = result.parameter(name)
         draws, cells = parameter.included.to_numpy(), parameter.inclusion
@@ -110,7 +111,7 @@ def _parameters(result: Any, names: list[str], count: int) -> tuple[pd.Series, l
 
 
 def _smoothed(draws: Array) -> Array:
-    grid = np.linspace(*np.quantile(draws, [0.001, 0.999]), _POINTS)
+    grid = np.linspace(np.quantile(draws, 0.001), np.quantile(draws, 0.999), _POINTS)
     if grid[0] == grid[-1]:
         return np.array([grid, np.ones(_POINTS)])
     inner = draws[(draws >= grid[0]) & (draws <= grid[-1])].astype(float)

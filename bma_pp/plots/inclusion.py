@@ -44,7 +44,7 @@ def plot_inclusion(result: Any, *, top: int = 30, backend: str | None = None) ->
     (panel,) = canvas.panels
     panel.rule(0.5)
     panel.bars(values, rows, "C0", "posterior")
-    panel.whiskers(*(np.clip(values + s * reach, 0, 1) for s in (-1, 1)), rows, "±2 errors")
+    panel.whiskers((values - reach).clip(0, 1), (values + reach).clip(0, 1), rows, "±2 errors")
     panel.points(table["prior_inclusion"], rows, "C1", "prior")
     for row, value in enumerate(values):
         panel.note(1.1, row, format_share(value), "right")
@@ -88,7 +88,7 @@ def plot_models(
     (panel,) = canvas.panels
     gaps = np.minimum(0.001 * edges[-1], 0.1 * probability)
     for sign, (color, meaning) in _SIGNS.items():
-        for row, held in enumerate(sign == signs.T):
+        for row, held in enumerate(np.equal(signs.T, sign)):
             if held.any():
                 sides = (edges[:-1] + gaps)[held], (edges[1:] - gaps)[held]
                 panel.boxes(sides, row + 0.45, row - 0.45, color, meaning)

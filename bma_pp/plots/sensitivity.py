@@ -46,8 +46,8 @@ def draw_sweep(sweep: Sweep, *, top: int = 8, backend: str | None = None) -> Plo
     for at, label in enumerate(labels):
         color, values, reach = f"C{at}", data["by_scale"].values[:, at], 2 * data["error"][:, at]
         if (reach > 0).any():
-            ends = (np.clip(values + side * reach.fillna(0), 0, 1) for side in (-1, 1))
-            widths.band(scales, *ends, color, alpha=0.2)
+            low, high = (np.clip(values + side * reach.fillna(0), 0, 1) for side in (-1, 1))
+            widths.band(scales, low, high, color, alpha=0.2)
         widths.line(scales, values, color, label)
         widths.points(scales, values, color, size=16)
         nudge = 0.5 * (at - (len(labels) - 1) / 2) / len(labels)

@@ -63,8 +63,8 @@ def plot_weights(result: Any, *, top: int = 12, backend: str | None = None) -> P
         ends = (values + reach * (at == 0)).clip(0, 1)
         for value, end, place in zip(values, ends, places, strict=True):
             panel.note(end + 0.01 * longest, place, format_share(value))
-    ends = (np.clip(table["probability"] + side * reach, 0, 1) for side in (-1, 1))
-    panel.whiskers(*ends, rows - (len(kinds) - 1) / 2 * step, "±2 errors")
+    low, high = (np.clip(table["probability"] + side * reach, 0, 1) for side in (-1, 1))
+    panel.whiskers(low, high, rows - (len(kinds) - 1) / 2 * step, "±2 errors")
     panel.rows(labels)
     if longest > 0.85:
         panel.shares("weight", room=0.12)

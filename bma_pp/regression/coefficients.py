@@ -5,7 +5,6 @@ import pandas as pd
 from scipy import stats
 from scipy.special import expit
 
-from bma_pp.arrays import Array
 from bma_pp.averaging.marginal import Spiked
 from bma_pp.averaging.mixture import interval
 from bma_pp.errors import BmaError
@@ -107,9 +106,8 @@ class Coefficients:
             return pd.Series(
                 [], index=pd.Index([], dtype=float, name=name), name="density", dtype=float
             )
-        grid: Array = np.linspace(
-            *slabs.quantile(np.array([5e-4, 1 - 5e-4]), np.full(2, cell)), points
-        )
+        low, high = slabs.quantile(np.array([5e-4, 1 - 5e-4]), np.full(2, cell))
+        grid = np.linspace(low, high, points)
         own = slice(slabs.starts[cell], slabs.starts[cell + 1])
         scale = t_scale(np.maximum(slabs.variance[own], (np.ptp(grid) / points) ** 2 / 4), slabs.df)
         each = stats.t.pdf(grid[:, None], slabs.df, slabs.mean[own], scale)

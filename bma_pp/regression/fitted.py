@@ -178,7 +178,9 @@ class Fitted:
             return None
         members = self.members
         mean, square, within = weighted_sums(members, members.weight, size)
-        return Whole(mean, within, square - np.outer(mean, mean), members.weight @ members.noise)
+        return Whole(
+            mean, within, square - np.outer(mean, mean), float(members.weight @ members.noise)
+        )
 
     def at_origin(self) -> Pooled:
         """Return the intercept's posterior: the linear predictor where every column is zero."""

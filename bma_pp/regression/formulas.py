@@ -25,7 +25,7 @@ _PLAIN_NODES = (
 )
 _PLAIN_NUMPY = {"where", "clip", "round", "pi", "e"}
 _CONTRASTS = {"treatment", "sum", "helmert", "diff", "poly", "SAS"}
-BUILT_IN = {"offset": lambda values: values, "abs": np.abs, "sqrt": np.sqrt}
+BUILT_IN = {"offset": np.positive, "abs": np.abs, "sqrt": np.sqrt}
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,8 @@ def read_design(
     frame, extras = _keep(frame, extras, filled)
     encoder = Encoder(parsed, frame)
     encoder.refuse_unlikely(frame)
-    response, outcomes = str(parsed.response), ()
+    response = str(parsed.response)
+    outcomes: tuple[object, ...] = ()
     if family == "binomial" and response in frame and response not in encoder.numeric:
         outcomes = outcome_levels(frame[response])
     if response in map(str, parsed.terms):
@@ -250,7 +251,8 @@ def _refuse_unless_row_by_row(design: Design, encoder: Encoder) -> None:
         expected = together.take(slice(row, row + 1))
         same = np.isclose(alone.values, expected.values, rtol=1e-7, atol=1e-12)[:, 0]
         differing = np.array([*design.coefficients, design.response])[~same].tolist()
-        if alone.offset is not None and not np.allclose(alone.offset, expected.offset):
+        offsets = [rows.offset for rows in (alone, expected) if rows.offset is not None]
+        if offsets and not np.allclose(offsets[0], offsets[1]):
             differing.append("offset")
         if differing:
             raise BmaError(

@@ -92,7 +92,7 @@ def sensitivity(
 ) -> RegressionSensitivity:
     """Search again under each prior."""
     design, options, notes = fitted.design, fitted.options, []
-    scales = sorted({above(scale, 0, "A scale") for scale in np.atleast_1d(scales)})
+    scales = sorted({above(scale, 0, "A scale") for scale in np.atleast_1d(np.asarray(scales))})
     rows = len(design.rows)
     if design.family != "gaussian" and design.rows.weights is not None:
         rows = design.rows.weights.sum()

@@ -100,7 +100,8 @@ def _split(points: Array, whole: Component, floor: Array, copies: float) -> Mixt
 
 def _grown(points: Array, whole: Component, floor: Array, most: int) -> list[Component]:
     copies = len(points) / len(np.unique(points[:, 0]))
-    settled, pending = [], [(whole, points)]
+    settled: list[Component] = []
+    pending = [(whole, points)]
     while pending:
         component, own = pending.pop(0)
         room = len(settled) + len(pending) + 2 <= most

@@ -82,7 +82,8 @@ def _next_step(islands: Sequence[Particles], room: float, wanted: float) -> floa
 
 def _first_particles(meter: Meter, count: int, rng: np.random.Generator) -> tuple[Particles, int]:
     """Draw from the start until enough points are possible. Return those, and the number drawn."""
-    density, parts, drawn = meter.density, [], 0
+    density, drawn = meter.density, 0
+    parts: list[Particles] = []
     while sum(map(len, parts)) < max(_FEWEST_POSSIBLE, 2 * density.size) or not drawn:
         if drawn * density.size > _MOST_FIRST_CELLS or (drawn and meter.left < 0):
             raise BmaError(

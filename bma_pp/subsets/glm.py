@@ -11,7 +11,7 @@ from functools import cached_property
 
 import numpy as np
 from scipy.optimize import brentq, linprog
-from scipy.special import expit, logit, logsumexp
+from scipy.special import expit, logit, logsumexp, softmax
 
 from bma_pp.arrays import Array
 from bma_pp.errors import BmaError
@@ -28,6 +28,7 @@ from bma_pp.subsets.space import Space, padded
 # Standardised coefficients whose variance exceeds this many times the rows' are checked for
 # separation, which Newton's method alone cannot tell from slow convergence.
 _SUSPECT_VARIANCE = 1e6
+_FEW_PENALTIES = 6
 
 
 @dataclass(frozen=True)
@@ -119,6 +120,8 @@ class Generalised(Problem):
     def _run(
         self, columns: Array, counts: Array, start: Array, curvature: Array
     ) -> tuple[Array, Array, Array]:
+        if self._by_penalty:
+            return _mixed([one._run(columns, counts, start, curvature) for one in self._by_penalty])
         ridge, (count, width) = isinstance(self.prior, Ridge), columns.shape
         if ridge:
             precisions = np.append(self.null.unit, 0)[columns][:, :, None] * np.eye(width)
@@ -160,6 +163,13 @@ class Generalised(Problem):
             raise Separation(columns[:-1][np.abs(best.x[:-1]) > 1e-9])
 
     @cached_property
+    def _by_penalty(self) -> list["Generalised"]:
+        """A few penalties may be far apart, so each gets an expansion of its own."""
+        given = self.prior.penalties(self.space.columns) if isinstance(self.prior, Ridge) else []
+        few = 1 < len(given) <= _FEW_PENALTIES
+        return [replace(self, prior=Ridge(penalty)) for penalty in given] if few else []
+
+    @cached_property
     def _glm(self) -> Glm:
         rows, prior = float(self.weights.sum()), self.prior
         treatment, first = MIXED, rows
@@ -187,9 +197,11 @@ class Generalised(Problem):
                 np.pad(g, padding, "edge"),
                 np.pad(log_weights, padding, constant_values=DEAD),
             )
-        data = (self.data, self.response, self.weights, self.offset)
         return Glm(
-            *map(_in_whole_vectors, data),
+            _in_whole_vectors(self.data),
+            _in_whole_vectors(self.response),
+            _in_whole_vectors(self.weights),
+            _in_whole_vectors(self.offset),
             poisson=self.poisson,
             treatment=treatment,
             log_g=np.log(g),
@@ -197,8 +209,18 @@ class Generalised(Problem):
             log_weights=log_weights,
             first_g=first,
             per_column=-np.log(rows) / 2,
-            null_intercept=null_intercept(self.poisson, *data[1:]),
+            null_intercept=null_intercept(self.poisson, self.response, self.weights, self.offset),
         )
+
+
+def _mixed(fits: list[tuple[Array, Array, Array]]) -> tuple[Array, Array, Array]:
+    """Average each model's fits under equally likely priors. One failed fit fails them all."""
+    logs, means, covariances = map(np.array, zip(*fits, strict=True))
+    shares, worst = softmax(logs, axis=0), logs.min(axis=0)
+    mean = np.einsum("fm,fmi->mi", shares, means)
+    spread = (means - mean)[..., None] * (means - mean)[..., None, :]
+    evidence = np.where(worst > ALIVE, logsumexp(logs, axis=0) - np.log(len(fits)), worst)
+    return evidence, mean, np.einsum("fm,fmij->mij", shares, covariances + spread)
 
 
 def _in_whole_vectors(values: Array) -> Array:

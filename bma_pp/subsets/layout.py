@@ -166,12 +166,8 @@ def _stack(layout: Layout) -> Stack:
 
 def _path(layout: Layout) -> Path:
     depths = len(layout.tree.log_size)
-    return Path(
-        *np.zeros((4, depths), dtype=np.int64),
-        log_odds=np.zeros(depths),
-        log_mass=np.zeros(depths),
-        held=np.zeros(len(layout.terms), dtype=bool),
-    )
+    held = np.zeros(len(layout.terms), dtype=bool)
+    return Path._make([*np.zeros((4, depths), dtype=np.int64), *np.zeros((2, depths)), held])
 
 
 def _tally(layout: Layout, seed: int, floors: Array) -> Tally:

@@ -65,13 +65,9 @@ class Work(NamedTuple):
 def allocate(glm: Glm, columns: int) -> Work:
     """Return memory for models of up to this many columns."""
     side, nodes = columns + 4, len(glm.log_g)
+    shapes = [(4, _ROWS_TOGETHER), (nodes,), (side, nodes), (2, side, nodes)]
     return Work(
-        *np.zeros((4, side)),
-        *np.zeros((5, side, side)),
-        rows=aligned(4, _ROWS_TOGETHER),
-        mass=aligned(nodes),
-        inverse=aligned(side, nodes),
-        by_node=aligned(2, side, nodes),
+        *np.zeros((4, side)), *np.zeros((5, side, side)), *(aligned(*shape) for shape in shapes)
     )
 
 

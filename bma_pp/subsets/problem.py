@@ -162,7 +162,7 @@ def sampled_slabs(problem: Problem, models: Array, weights: Array) -> tuple[Arra
     sums = _column_sums(members, members.weight, space.columns)
     best = [int(term) for term in models[np.argmax(weights)] if term >= 0]
     unseen = np.flatnonzero(sums[0, space.starts[:-1]] == 0)
-    grown = {term: {*best, term, *space.parents[term]} for term in unseen}
+    grown = {term: {*best, term, *space.parents[term]} for term in map(int, unseen)}
     grown = {term: terms for term, terms in grown.items() if space.allows(list(terms))}
     added, trials = np.array(list(grown), dtype=int), padded([list(t) for t in grown.values()])
     owner = np.append(space.owner, -1)

@@ -77,7 +77,7 @@ def total(parts: Sequence[Sums]) -> Sums:
     shares = np.exp(logs - log_total) if np.isfinite(log_total) else np.zeros(len(parts))
 
     def mean(name: str) -> Array:
-        return sum(share * getattr(part, name) for share, part in zip(shares, parts, strict=True))
+        return np.tensordot(shares, [getattr(part, name) for part in parts], 1)
 
     def best(lists: list[Kept], count: int) -> Kept:
         keys = np.concatenate([kept.keys for kept in lists])

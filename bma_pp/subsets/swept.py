@@ -39,6 +39,7 @@ class Swept(NamedTuple):
 def allocate(problem: Gaussian, capacity: int) -> Swept:
     """Return an empty model with room for ``capacity`` columns."""
     size = problem.space.columns + 1
+    data: Array | None
     if problem.gram is not None:
         data, gram, line, lined = np.empty((0, 0)), problem.gram, np.arange(size), np.arange(size)
     else:
@@ -48,8 +49,8 @@ def allocate(problem: Gaussian, capacity: int) -> Swept:
     side = max(2 * problem.space.widths.max(initial=0), capacity) + 1
     return Swept(
         # Arrays that reach a worker may be read-only, which would be another type to compile.
-        np.require(data, requirements="CW"),
-        np.require(gram, requirements="CW"),
+        np.require(data, requirements=["C", "W"]),
+        np.require(gram, requirements=["C", "W"]),
         line,
         lined,
         added=np.zeros(size),

@@ -181,4 +181,4 @@ def _turns(x: Array, y: Array) -> float:
     moves = np.abs(steps) > 1e-6 * np.ptp(y)
     if pd.isna(x).any() or np.any(moves & (x[order][1:] == x[order][:-1])):
         return np.inf
-    return np.count_nonzero(np.diff(np.sign(steps[moves])))
+    return int(np.count_nonzero(np.diff(np.sign(steps[moves]))))

@@ -53,7 +53,7 @@ def g_nodes(prior, n, k, r2):
     else:
         unit = n if isinstance(prior, priors.HyperGN) else 1
         density = np.log((prior.a - 2) / 2 / unit) - prior.a / 2 * np.log1p(g / unit)
-    return g, density + np.log(0.1 * g)
+    return prior.scale * g, density + np.log(0.1 * g)
 
 
 @dataclass
@@ -80,7 +80,7 @@ def _pieces(X, y, prior, scale):
         return
     q, r = np.linalg.qr(X)
     root = np.linalg.inv(r)
-    estimate, inverse, rss = root @ q.T @ y, root @ root.T, np.sum((y - q @ q.T @ y) ** 2)
+    estimate, inverse, rss = root @ q.T @ y, root @ root.T, np.sum((y - q @ (q.T @ y)) ** 2)
     if isinstance(prior, priors.BIC):
         left = rss * (n - 1) / (n - 1 - k)
         yield -n / 2 * np.log(rss) - k / 2 * np.log(n), estimate, inverse, left

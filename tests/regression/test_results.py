@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
-from scipy.special import expit
+from scipy.special import comb, expit
 
 import bma_pp as bma
 from bma_pp import priors as P
@@ -195,7 +195,11 @@ def test_sensitivity_equals_fits_under_each_prior():
 def test_wider_priors_count_against_an_idle_term(prior):
     idle = bma.regress("y ~ .", table(200), prior=prior).sensitivity([1, 4, 16]).by_scale["x4"]
     assert idle.is_monotonic_decreasing
-    assert idle[16] < 0.7 * idle[1]
+    data, wide = table(200), prior.widened(16**2, 200, 5)
+    brute = Brute(
+        blocks_of(data, data.columns[:5]), data["y"], wide, lambda t: -np.log(comb(5, len(t)))
+    )
+    assert idle[16] == pytest.approx(brute.inclusion[4], abs=1e-6)
 
 
 def test_cross_validation_refits_without_each_fold():
@@ -267,7 +271,7 @@ def test_scikit_learn_estimators():
     assert model.prior == P.ZellnerSiow()
     np.testing.assert_allclose(model.predict(X), model.intercept_ + X @ model.coef_)
     selector = SelectFromModel(bma.BmaRegressor(), threshold=0.5, importance_getter="inclusion_")
-    assert list(selector.fit(X, y).get_feature_names_out()) == ["x0", "x1"]
+    assert tuple(selector.fit(X, y).get_feature_names_out()) == bma.regress(X, y).median_model
     classifier = bma.BmaClassifier().fit(X, np.where(y > 3, "up", "down"))
     assert classifier.score(X, np.where(y > 3, "up", "down")) > 0.7
     plug_in = expit(classifier.intercept_ + X @ classifier.coef_)
