@@ -70,8 +70,8 @@ def hierarchy(data):
     return model
 
 
-def sample_smc(model):
+def sample_smc(model, seed=1):
     """PyMC's sampler at its defaults, without its messages."""
     logging.getLogger("pymc").setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
-    return pm.sample_smc(model=model, random_seed=1, progressbar=False)
+    return pm.sample_smc(model=model, random_seed=seed, progressbar=False)

@@ -15,7 +15,7 @@ class Row:
 
     case: str
     ours: float
-    peer: float
+    peer: float | None
     peer_name: str
     ratio: float | None = None
     target: float | None = None
@@ -37,7 +37,11 @@ def timed[T](function: Callable[[], T]) -> tuple[T, float]:
     return result, time.perf_counter() - start
 
 
-def _figure(value: float) -> str:
+def _figure(value: float | None) -> str:
+    if value is None:
+        return ""
+    if value >= 1e6:
+        return f"{value:.0e}"
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 

@@ -22,6 +22,7 @@ from bma_pp.arrays import Array
 _LARGEST_GROUP = 6
 _FEWEST_GROUPS = 12
 _SINGULAR = 1e-10
+_ROUNDING = 1e-14
 
 type Strand = tuple[Array, Array]
 """For each of ``n`` rows, one unknown ``(n,)`` and its coefficient ``(n, draws)``."""
@@ -166,8 +167,13 @@ class Solution:
 
     @property
     def misfit(self) -> Array:
-        """The least sum of squares."""
-        return self.corner[:, -1, -1] ** 2
+        """The least sum of squares, or its rounding error where that is larger.
+
+        Under a noise too small for floating point the computed residual can be exactly zero,
+        which would make a false mode of unbounded height.
+        """
+        size = (self.corner[:, :, -1] ** 2).sum(axis=1) + (self.top[:, -1] ** 2).sum(axis=(0, 1))
+        return np.maximum(self.corner[:, -1, -1] ** 2, _ROUNDING**2 * size)
 
     @property
     def singular(self) -> Array:

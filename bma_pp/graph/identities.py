@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.ops import ViewOp
 from pytensor.graph.basic import Apply, Variable
 from pytensor.raise_op import CheckAndRaise
@@ -44,6 +45,13 @@ def expansion_rule(op: Any, node: Apply, expand: "Expander") -> Expanded:
 def _blockwise(op: Any, node: Apply, expand: "Expander") -> Expanded:
     stacks = isinstance(op.core_op, Dot | Cholesky | MatrixInverse)
     return expansion_rule(op.core_op, node, expand) if stacks else None
+
+
+@expansion_rule.register(OpFromGraph)
+def _inline(op: Any, node: Apply, expand: "Expander") -> Expanded:
+    if len(node.outputs) > 1 or not expand.holds_wanted(*node.inputs):
+        return None
+    return expand(op.fgraph.bind(node.inputs)[0])
 
 
 @expansion_rule.register(ViewOp)

@@ -16,7 +16,10 @@ from bma_pp.sampling.density import Meter, Particles
 from bma_pp.sampling.student import log_sum
 from bma_pp.sampling.tempering import resample
 
-_NEGLIGIBLE = 21.0
+_NEGLIGIBLE, _SLIGHT = 21.0, 14.0
+# A lattice whose halves agree to this is checked against copies of itself, moved by the offsets.
+_NEARLY = 0.02
+_OFFSETS = np.array([[0.5, 0.31, -0.42], [-0.27, 0.5, 0.19]])
 _FIRST_SPACING = 0.8
 _LINEAR_RANGE = 2.5
 _FINEST = 1e-6
@@ -124,8 +127,15 @@ class Lattice:
     def cells(self, points: Array) -> Array:
         return self.corners(np.floor(self._frame.places(points) / self.spacing).astype(int))
 
-    def error(self, witnesses: Particles) -> float:
-        """Bound the relative error: by coarser lattices, edges, and peaks between the nodes."""
+    def _shifted(self, shares: Array) -> float:
+        """Return how far the sum moves when the nodes do, which costs less than a finer lattice."""
+        kept, offsets = shares > np.exp(-_SLIGHT) * shares.max(), np.zeros((2, len(self.spacing)))
+        offsets[:, self._frame.real] = _OFFSETS[:, : self._frame.real.sum()]
+        sums = [log_sum(self.log_mass((self.nodes[kept] + x) * self.spacing)) for x in offsets]
+        return float(np.ptp([self.log_total, *sums]))
+
+    def error(self, witnesses: Particles, aim: float) -> float:
+        """Bound the relative error: by other lattices, edges, and peaks between the nodes."""
         real, shares = self._frame.real, np.exp(self.masses - self.log_total)
         if not real.any():
             return 0.0
@@ -138,7 +148,10 @@ class Lattice:
         peaks = witnesses.log_density() + volume + np.log(self.spacing).sum()
         around = np.nan_to_num(self._find(self.cells(witnesses.points)), nan=-np.inf).max(axis=1)
         unseen = np.exp(peaks[peaks > around + 2].max(initial=-np.inf) - self.log_total)
-        return float(max(abs(coarse - 1).max(), edges / 2, unseen))
+        rough, missed = abs(coarse - 1).max(), max(edges / 2, unseen)
+        if missed < aim < rough < _NEARLY and len(self.nodes) > _CHEAP_NODES / self._meter.weight:
+            rough = min(rough, self._shifted(shares))
+        return float(max(rough, missed))
 
     def draw(self, count: int, rng: np.random.Generator) -> Array:
         """Draw from the cells, and correct for the density's slope within them by Metropolis."""
@@ -179,7 +192,7 @@ def integrate(
         near = lattice.cells(witnesses.points).reshape(-1, seeds.shape[1])
         if not lattice.spread(np.vstack([seeds, near]), most):
             break
-        error = lattice.error(witnesses) if lattice.log_total > -np.inf else np.inf
+        error = lattice.error(witnesses, aim) if lattice.log_total > -np.inf else np.inf
         found = (lattice, error) if error <= aim else None
         if error <= min(aim, _FINEST) or (
             found and len(lattice.nodes) > _CHEAP_NODES / meter.weight

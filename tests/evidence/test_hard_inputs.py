@@ -373,6 +373,24 @@ def test_missing_observations_are_integrated_out(method):
     assert check(model, STANDARD, method).method == method.replace("auto", "exact")
 
 
+def test_noise_below_rounding_makes_no_false_mode():
+    y = 50 + np.random.default_rng(0).normal(size=20).cumsum()
+    with pm.Model() as model:
+        start, step = pm.Normal.dist(50, 3), pm.HalfNormal("step")
+        level = pm.GaussianRandomWalk("level", sigma=step, init_dist=start, shape=20)
+        pm.Normal("y", level, pm.HalfNormal("noise"), observed=y)
+
+    def density(step, noise):
+        walk = np.exp(2 * step)[..., None, None] * np.minimum.outer(range(20), range(20))
+        covariance = 9 + walk + np.exp(2 * noise)[..., None, None] * np.eye(20)
+        misfit = np.linalg.solve(covariance, y - 50) @ (y - 50) + np.linalg.slogdet(covariance)[1]
+        priors = sum(stats.halfnorm.logpdf(np.exp(x)) + x for x in (step, noise))
+        return priors - misfit / 2 - 10 * np.log(2 * np.pi)
+
+    truth = log_integral(density, np.linspace(-9, 2, 100), np.linspace(-13, 2, 120))
+    assert check(model, truth, slack=1e-4).method == "quadrature"
+
+
 @BOTH
 def test_no_free_parameter(method):
     with pm.Model() as model:
