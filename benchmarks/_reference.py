@@ -4,11 +4,26 @@ from functools import cache
 from pathlib import Path
 from runpy import run_path
 
-CASE_NAMES = (
-    "radiata_1 radiata_2 caith_dirichlet growth_30 eight_schools_centred radon rat_tumours "
-    "coal_changepoint sleep_null sleep_effect pima_1 pima_2 stackloss_t warpbreaks_poisson "
-    "warpbreaks_negbin epil_glmm nhtemp_gp galaxies_3"
-).split()
+CASE_NAMES = [
+    "radiata_1",
+    "radiata_2",
+    "caith_dirichlet",
+    "growth_30",
+    "eight_schools_centred",
+    "radon",
+    "rat_tumours",
+    "coal_changepoint",
+    "sleep_null",
+    "sleep_effect",
+    "pima_1",
+    "pima_2",
+    "stackloss_t",
+    "warpbreaks_poisson",
+    "warpbreaks_negbin",
+    "epil_glmm",
+    "nhtemp_gp",
+    "galaxies_3",
+]
 SOURCE = Path(__file__).parents[2] / "shared" / "reference" / "evidence_cases.py"
 
 

@@ -1,4 +1,4 @@
-"""`evidence` beside `pm.sample_smc`, on the reference cases and on models that nothing was tuned to.
+"""`evidence` beside `pm.sample_smc`, on the reference cases and on simulated models.
 
 Each side runs in a new process with an empty compile cache. It first solves a small unrelated
 model, which is not timed, and then the case, which is. More seeds follow, for the error alone.

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.compile.builders import OpFromGraph
-from pytensor.compile.ops import ViewOp
+from pytensor.compile.ops import TypeCastingOp
 from pytensor.graph.basic import Apply, Variable
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor import basic, subtensor
@@ -54,7 +54,7 @@ def _inline(op: Any, node: Apply, expand: "Expander") -> Expanded:
     return expand(op.fgraph.bind(node.inputs)[0])
 
 
-@expansion_rule.register(ViewOp)
+@expansion_rule.register(TypeCastingOp)
 @expansion_rule.register(SpecifyShape)
 @expansion_rule.register(CheckAndRaise)
 @expansion_rule.register(basic.Alloc)
@@ -113,9 +113,9 @@ def _assemble(expand: "Expander", node: Apply, sources: Sequence[Variable]) -> E
         )
         if present.max() > 1:
             return None
-        if present.any():
+        if present.any() and any(p.coefficient.any() for p in expand(source).products):
             parts.append(_gathered(expand(source), cells) * Polynomial.constant(present))
-    return Polynomial.total(parts)
+    return Polynomial.total(parts) if parts else None
 
 
 @expansion_rule.register(Sum)

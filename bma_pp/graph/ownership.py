@@ -3,7 +3,7 @@
 from functools import reduce
 
 import numpy as np
-from pytensor.compile.ops import ViewOp
+from pytensor.compile.ops import TypeCastingOp
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import toposort
 from pytensor.raise_op import CheckAndRaise
@@ -39,7 +39,7 @@ def _passed_on(families: Families, node: Apply, inputs: list[Array], marked: lis
     if isinstance(op, Elemwise):
         return reduce(_merged, inputs)
     # A parameter check voids the whole density, and the audit refuses a model where one can fail.
-    if isinstance(op, CheckAndRaise | ViewOp | SpecifyShape | Alloc):
+    if isinstance(op, CheckAndRaise | TypeCastingOp | SpecifyShape | Alloc):
         return inputs[0]
     if isinstance(op, CAReduce):
         return _reduced(inputs[0], tuple(range(inputs[0].ndim) if op.axis is None else op.axis))

@@ -21,7 +21,7 @@ from bma_pp.errors import BmaError
 from bma_pp.graph.nodes import substitute
 from bma_pp.graph.precision import steadied
 from bma_pp.graph.program import constant_values
-from bma_pp.graph.supports import family, prior_mass, unconstraining
+from bma_pp.graph.supports import SPATIAL, has_point_mass, prior_mass, unconstraining
 from bma_pp.graph.variables import Latent, Observation
 
 type Known = dict[Variable, Any]
@@ -47,6 +47,11 @@ def check_supported(model: pm.Model) -> None:
             raise BmaError(
                 f"{term.name!r} uses pm.Minibatch or total_size, so its likelihood is not that of "
                 "the data. Pass all the rows and remove total_size."
+            )
+        if term in model.observed_RVs and isinstance(term.owner.op, SPATIAL):
+            raise BmaError(
+                f"{term.name!r} is an observed CAR or ICAR, whose density in PyMC lacks its "
+                "constant. Write it as a pm.MvNormal with tau=."
             )
         if any(isinstance(op, SimulatorRV) for op in ops):
             raise BmaError(
@@ -138,10 +143,10 @@ def latents(model: pm.Model, terms: Mapping[Variable, Variable], known: Known) -
     free: dict[str, Latent] = {}
     variables = set(model.basic_RVs)
     for rv in model.free_RVs:
-        if family(rv) in ("Censored", "_Hurdle"):
+        if has_point_mass(rv, variables):
             raise BmaError(
-                f"the prior of {rv.name!r} mixes point masses with a density. Give an uncensored "
-                "variable the prior, and clip or switch it in a Deterministic."
+                f"the prior of {rv.name!r} has a point mass, which no density describes. Make it "
+                "in a Deterministic: clip a continuous variable, or multiply one by a Bernoulli."
             )
         transform = model.rvs_to_transforms[rv]
         free[rv.name] = Latent(

@@ -9,28 +9,42 @@ inputs, or None to have the node run draw by draw.
 """
 
 from collections.abc import Callable, Sequence
-from functools import singledispatch
+from functools import partial, singledispatch
 from typing import Any
 
 import numpy as np
 from pymc.logprob.utils import CheckParameterValue
-from pytensor.compile.ops import ViewOp
+from pytensor.compile.ops import TypeCastingOp
+from pytensor.conditional.op import IfElse
 from pytensor.graph.basic import Apply
 from pytensor.raise_op import CheckAndRaise
 from pytensor.scalar.basic import ScalarOp
-from pytensor.tensor import basic, subtensor
+from pytensor.sparse import SparseTensorType
+from pytensor.sparse import math as sparse
+from pytensor.tensor import basic, linalg, subtensor
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
-from pytensor.tensor.extra_ops import CumOp
-from pytensor.tensor.linalg import Cholesky, MatrixInverse, SolveTriangular
+from pytensor.tensor.extra_ops import CumOp, Repeat, SearchsortedOp
 from pytensor.tensor.math import Dot
 from pytensor.tensor.shape import Reshape, SpecifyShape
+from pytensor.tensor.signal.conv import Convolve1d
+from pytensor.tensor.sort import ArgSortOp, SortOp
 
 from bma_pp.arrays import Array
+from bma_pp.graph import matrices
 from bma_pp.graph.elementwise import elementwise, working_dtype
 
 type Rule = Callable[..., Any] | None
 type Flags = Sequence[bool]
+
+_ON_STACKS = (
+    Dot,
+    linalg.Cholesky,
+    linalg.MatrixInverse,
+    linalg.Det,
+    linalg.SolveTriangular,
+    linalg.CholeskySolve,
+)
 
 
 @singledispatch
@@ -51,7 +65,7 @@ def _elemwise(op: Any, node: Apply, varies: Flags) -> Rule:
     return elementwise(getattr(op, "scalar_op", op), node.outputs[0])
 
 
-@rule.register(ViewOp)
+@rule.register(TypeCastingOp)
 @rule.register(SpecifyShape)
 @rule.register(basic.ScalarFromTensor)
 @rule.register(basic.TensorFromScalar)
@@ -108,6 +122,13 @@ def _alloc(op: Any, node: Apply, varies: Flags) -> Rule:
     if any(varies[1:]):
         return None
     return lambda x, *shape: np.broadcast_to(x, (*(n.item() for n in shape), x.shape[-1]))
+
+
+@rule.register(basic.AllocEmpty)
+def _empty(op: Any, node: Apply, varies: Flags) -> Rule:
+    """A NaN left in the memory would spoil any expansion that multiplies its cell by zero."""
+    dtype = working_dtype(node.outputs[0])
+    return None if any(varies) else lambda *shape: np.zeros((*(n.item() for n in shape), 1), dtype)
 
 
 @rule.register(basic.MakeVector)
@@ -181,67 +202,85 @@ def _update(op: Any, node: Apply, varies: Flags) -> Rule:
     return update
 
 
-def _stacked(function: Callable[..., Array]) -> Callable[..., Array]:
-    """Adapt a function of stacks of matrices, which wants the draws first."""
-    return lambda *arrays: np.moveaxis(function(*(np.moveaxis(a, -1, 0) for a in arrays)), 0, -1)
+@rule.register(SortOp)
+@rule.register(ArgSortOp)
+def _sort(op: Any, node: Apply, varies: Flags) -> Rule:
+    function = np.sort if isinstance(op, SortOp) else np.argsort
+    return lambda x: function(x, op.axis % (x.ndim - 1), op.kind)
+
+
+@rule.register(Repeat)
+def _repeat(op: Any, node: Apply, varies: Flags) -> Rule:
+    return None if varies[1] else lambda x, times: np.repeat(x, times[..., 0], axis=op.axis)
+
+
+@rule.register(SearchsortedOp)
+def _search(op: Any, node: Apply, varies: Flags) -> Rule:
+    if varies[0] or len(varies) > 2:
+        return None
+    return lambda edges, x: np.searchsorted(edges[:, 0], x, op.side)
+
+
+@rule.register(IfElse)
+def _choose(op: Any, node: Apply, varies: Flags) -> Rule:
+    """Both branches are computed, so they must have one shape unless the choice is fixed."""
+
+    def choose(condition: Array, *branches: Array) -> Any:
+        pairs = zip(branches[: op.n_outs], branches[op.n_outs :], strict=True)
+        chosen = [np.where(condition, *p) if varies[0] else p[not condition.item()] for p in pairs]
+        return chosen if op.n_outs > 1 else chosen[0]
+
+    return choose
 
 
 @rule.register(Dot)
 def _dot(op: Any, node: Apply, varies: Flags) -> Rule:
-    def dot(left: Array, right: Array) -> Array:
-        if left.ndim == 3 and left.shape[-1] == 1:
-            flat = left[..., 0] @ right.reshape(len(right), right.shape[1] * right.shape[2])
-            return flat.reshape(len(left), *right.shape[1:])
-        if right.ndim == 3 and right.shape[-1] == 1:
-            return right[..., 0].T @ left
-        return _stacked(lambda a, b: np.ascontiguousarray(a) @ np.ascontiguousarray(b))(left, right)
-
-    return dot
+    return matrices.dot
 
 
-def _or_nan(function: Callable[[Array], Array]) -> Callable[..., Array]:
-    """Adapt a factorisation so that one bad matrix gives NaN and does not stop the others."""
-
-    def attempt(matrices: Array) -> Array:
-        try:
-            return function(matrices)
-        except np.linalg.LinAlgError:
-            if matrices.ndim == 2:
-                return np.full(matrices.shape, np.nan)
-            return np.stack([attempt(matrix) for matrix in matrices])
-
-    return _stacked(attempt)
+@rule.register(sparse.Dot)
+@rule.register(sparse.StructuredDot)
+def _sparse_dot(op: Any, node: Apply, varies: Flags) -> Rule:
+    kinds = [isinstance(variable.type, SparseTensorType) for variable in node.inputs]
+    return matrices.sparse_dot if kinds == [True, False] and not varies[0] else None
 
 
-@rule.register(Cholesky)
+@rule.register(Convolve1d)
+def _convolve(op: Any, node: Apply, varies: Flags) -> Rule:
+    return None if varies[2] or node.inputs[0].type.ndim > 1 else matrices.convolve
+
+
+@rule.register(linalg.Cholesky)
 def _cholesky(op: Any, node: Apply, varies: Flags) -> Rule:
-    return _or_nan(lambda matrices: np.linalg.cholesky(matrices, upper=not op.lower))
+    return matrices.or_nan(lambda stack: np.linalg.cholesky(stack, upper=not op.lower))
 
 
-@rule.register(MatrixInverse)
+@rule.register(linalg.MatrixInverse)
 def _inverse(op: Any, node: Apply, varies: Flags) -> Rule:
-    return _or_nan(np.linalg.inv)
+    return matrices.or_nan(np.linalg.inv)
 
 
-@rule.register(SolveTriangular)
+@rule.register(linalg.Det)
+def _determinant(op: Any, node: Apply, varies: Flags) -> Rule:
+    return matrices.stacked(np.linalg.det)
+
+
+@rule.register(linalg.SolveTriangular)
 def _solve_triangular(op: Any, node: Apply, varies: Flags) -> Rule:
-    def solve(matrix: Array, right: Array) -> Array:
-        right = right[..., None] if op.b_ndim == 1 else right
-        size = matrix.shape[-1]
-        stack = np.broadcast_shapes(matrix.shape[:-2], right.shape[:-2])
-        result = np.empty(stack + right.shape[-2:])
-        for i in range(size) if op.lower else reversed(range(size)):
-            done = slice(0, i) if op.lower else slice(i + 1, size)
-            row = (
-                right[..., i, :] - (matrix[..., i : i + 1, done] @ result[..., done, :])[..., 0, :]
-            )
-            result[..., i, :] = row if op.unit_diagonal else row / matrix[..., i, i, None]
-        return result[..., 0] if op.b_ndim == 1 else result
+    solve = partial(matrices.substitute, lower=op.lower, unit=op.unit_diagonal)
+    return matrices.solver(solve, op.b_ndim)
 
-    return _stacked(solve)
+
+@rule.register(linalg.CholeskySolve)
+def _solve_factored(op: Any, node: Apply, varies: Flags) -> Rule:
+    def solve(root: Array, right: Array) -> Array:
+        low, high = (root, root.mT) if op.lower else (root.mT, root)
+        return matrices.substitute(high, matrices.substitute(low, right, lower=True), lower=False)
+
+    return matrices.solver(solve, op.b_ndim)
 
 
 @rule.register(Blockwise)
 def _blockwise(op: Any, node: Apply, varies: Flags) -> Rule:
-    stacks = isinstance(op.core_op, Dot | Cholesky | MatrixInverse | SolveTriangular)
+    stacks = isinstance(op.core_op, _ON_STACKS)
     return rule(op.core_op, node, varies) if stacks or not op.batch_ndim(node) else None

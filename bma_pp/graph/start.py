@@ -15,6 +15,7 @@ from bma_pp.arrays import Array, Draws
 from bma_pp.graph.coordinates import coordinates_of
 from bma_pp.graph.program import Program
 from bma_pp.graph.spec import Spec, once_per_spec
+from bma_pp.graph.supports import SPATIAL
 from bma_pp.graph.variables import Latent
 
 _PILOT = 1000
@@ -68,6 +69,8 @@ class _Source:
             # Nothing says how large a coefficient is, but a logarithm is never in the millions.
             spread = 1.0 if latent.size > 20 else 3.0 if latent.transform is None else 1.5
             return StandIn(np.zeros(self._shape), np.ones(self._shape), spread)
+        if isinstance(latent.rv.owner.op, SPATIAL):
+            return StandIn(np.zeros(self._shape), np.ones(self._shape), 0.5)
         tape = self._simulate.tape(pilot)
         slow = tape.serial > 0 or latent.mass != "one"
         count = _SLOW_PILOT if slow else _PILOT

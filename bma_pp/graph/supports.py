@@ -5,14 +5,21 @@ from typing import Any, Literal
 
 import numpy as np
 from pymc.distributions import transforms
+from pymc.distributions.censored import CensoredRV
 from pymc.distributions.continuous import FlatRV, HalfFlatRV
 from pymc.distributions.custom import CustomDistRV
-from pymc.distributions.multivariate import ICARRV, _LKJCholeskyCovRV
+from pymc.distributions.distribution import DiracDeltaRV
+from pymc.distributions.mixture import _HurdleRV
+from pymc.distributions.multivariate import CARRV, ICARRV, _LKJCholeskyCovRV
 from pymc.logprob.transforms import CircularTransform, LogTransform
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
+from pytensor.tensor.type import TensorType
 
 type Mass = Literal["one", "unknown", "infinite"]
+
+SPATIAL = (CARRV, ICARRV)
+"""PyMC leaves the constant out of these densities, and cannot draw from them reliably."""
 
 
 def family(rv: Variable | None) -> str:
@@ -22,7 +29,23 @@ def family(rv: Variable | None) -> str:
 
 def parameters(rv: Variable) -> list[Variable]:
     """Return a distribution's parameters as PyMC stores them."""
-    return list(rv.owner.op.dist_params(rv.owner))
+    node = rv.owner
+    if getattr(node.op, "extended_signature", "") is None:
+        return [x for x in node.inputs if isinstance(x.type, TensorType)]
+    return list(node.op.dist_params(node))
+
+
+def components(rv: Variable, variables: Collection[Variable]) -> list[Any]:
+    """Return the operations that make a distribution, short of the model's own `variables`."""
+    inner = [v for v in ancestors(rv.owner.inputs, variables) if v.owner and v not in variables]
+    return [v.owner.op for v in (*inner, rv)]
+
+
+def has_point_mass(rv: Variable, variables: Collection[Variable]) -> bool:
+    """Say whether a real variable gives some single value a positive probability."""
+    kinds = (CensoredRV, _HurdleRV, DiracDeltaRV)
+    pointed = any(isinstance(op, kinds) for op in components(rv, variables))
+    return pointed and rv.dtype.startswith("float")
 
 
 def _default(rv: Variable) -> Any:
@@ -50,18 +73,11 @@ def unconstraining(rv: Variable, transform: Any) -> Any:
 
 
 def prior_mass(rv: Variable, transform: Any, variables: Collection[Variable]) -> Mass:
-    """Say what a prior integrates to over the values that its transform allows.
-
-    `variables` are the model's own random variables; any other that `rv` reads is a component
-    of its distribution.
-    """
-    parts = [
-        v.owner.op for v in ancestors(rv.owner.inputs, variables) if v.owner and v not in variables
-    ]
-    parts.append(rv.owner.op)
+    """Say what a prior integrates to over the values that its transform allows."""
+    parts = components(rv, variables)
     if any(isinstance(op, FlatRV | HalfFlatRV) for op in parts):
         return "infinite"
-    if any(isinstance(op, CustomDistRV | ICARRV) for op in parts):
+    if any(isinstance(op, (CustomDistRV, *SPATIAL)) for op in parts):
         return "unknown"
     if isinstance(rv.owner.op, _LKJCholeskyCovRV):
         # PyMC leaves out, but does not renormalise, any mass of the scales below zero.

@@ -5,7 +5,9 @@ from functools import cached_property
 
 import numpy as np
 import pytensor.tensor as pt
+from pymc.ode import DifferentialEquation
 from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import toposort
 
 from bma_pp.arrays import Array, Draws
 from bma_pp.graph.coordinates import coordinates_of
@@ -17,8 +19,8 @@ from bma_pp.graph.spec import Spec
 from bma_pp.graph.start import start_of
 from bma_pp.graph.variables import Observation
 
-# A step that runs draw by draw costs about as much as this many array elements.
-_SERIAL_WORK = 10_000
+# What a step that runs draw by draw costs, in array elements, and what solving an ODE does.
+_SERIAL_WORK, _SOLVER_WORK = 10_000, 500_000
 _GRADIENT_CHECKS = 16
 _BETA = "/beta"
 
@@ -84,7 +86,9 @@ class Target:
         """Roughly the array elements computed for one point."""
         example = self._coordinates.split(np.zeros((1, self.size)))
         tape = self._program.tape(example)
-        return tape.work + _SERIAL_WORK * tape.serial + self._marginal_work
+        nodes = toposort(self._graphs)
+        solvers = sum(isinstance(node.op, DifferentialEquation) for node in nodes)
+        return tape.work + _SERIAL_WORK * tape.serial + _SOLVER_WORK * solvers + self._marginal_work
 
     def evaluate(self, points: Array) -> tuple[Array, Array]:
         """Return ``log_start`` and ``log_rest``."""

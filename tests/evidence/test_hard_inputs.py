@@ -373,6 +373,41 @@ def test_missing_observations_are_integrated_out(method):
     assert check(model, STANDARD, method).method == method.replace("auto", "exact")
 
 
+def test_missing_predictor_is_integrated_out():
+    x = np.array([np.nan, 1.0, -0.5, np.nan, 2.0])
+    with pm.Model() as model, pytest.warns(pm.exceptions.ImputationWarning):
+        pm.Normal("y", pm.Normal("slope") * pm.Normal("x", observed=x), 1, observed=Y)
+    mean, sd = np.outer(LINE, np.nan_to_num(x)), np.hypot(1, np.outer(LINE, np.isnan(x)))
+    joint = stats.norm.logpdf(LINE) + stats.norm.logpdf(Y, mean, sd).sum(axis=1)
+    check(model, log_integral(lambda _: joint, LINE) + np.nansum(stats.norm.logpdf(x)))
+
+
+@pytest.mark.parametrize("intrinsic", [False, True])
+def test_spatial_priors_are_normalised(intrinsic):
+    ring = np.roll(np.eye(5, dtype=int), 1, axis=0)
+    ring, mean = ring + ring.T, np.zeros(5)
+    with pm.Model() as model:
+        field = pm.ICAR("field", W=ring) if intrinsic else pm.CAR("field", mean, ring, 0.5, 1.0)
+        pm.Normal("y", field, 1, observed=Y)
+    precision = 2 * np.eye(5) - (ring - 0.005**-2 if intrinsic else ring / 2)
+    check(model, stats.multivariate_normal.logpdf(Y, mean, np.linalg.inv(precision) + np.eye(5)))
+
+
+def test_truncated_count_prior():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Truncated("k", pm.Poisson.dist(3), lower=1), 1, observed=Y)
+    k = np.arange(1, 40)
+    check(model, logsumexp(stats.poisson.logpmf(k, 3) + likelihood(k)) - stats.poisson.logsf(0, 3))
+
+
+def test_spike_and_slab_density_is_refused():
+    with pm.Model() as model:
+        slope = pm.Mixture("slope", [0.5, 0.5], [pm.DiracDelta.dist(0.0), pm.Normal.dist()])
+        pm.Normal("y", slope, 1, observed=Y)
+    with pytest.raises(bma.BmaError, match="point mass"):
+        bma.evidence(model)
+
+
 def test_noise_below_rounding_makes_no_false_mode():
     y = 50 + np.random.default_rng(0).normal(size=20).cumsum()
     with pm.Model() as model:
