@@ -54,7 +54,7 @@ def beside(name, own, peer, peer_name, target=None):
     gain = np.prod(peer) / np.prod(own)
     note = f"RMS errors {own[1] ** 0.5:.1g} and {peer[1] ** 0.5:.2g}; efficiency × {gain:.0e}"
     return Row(
-        name, own[0], peer[0], peer_name, target=target, note=note + " (missed)" * (gain < 100)
+        name, own[0], peer[0], peer_name, target=target, note=note + " (missed)" * bool(gain < 100)
     )
 
 

@@ -27,7 +27,7 @@ class Row:
 
     @property
     def short(self) -> bool:
-        return self.target is not None and self.gain < self.target
+        return self.target is not None and bool(self.gain < self.target)
 
 
 def timed[T](function: Callable[[], T]) -> tuple[T, float]:

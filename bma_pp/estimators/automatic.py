@@ -8,12 +8,14 @@ from bma_pp.estimators.collapsed import Collapsed, collapse
 from bma_pp.estimators.estimate import Estimate, Settings
 from bma_pp.estimators.problem import Problem
 from bma_pp.graph.spec import Spec
+from bma_pp.sampling.density import ORDINARY_WORK
 
 # A collapsed density has no gradient, which SMC needs when more than this many reals are left.
 _MOST_LEFT = 20
 # Sampling a block's variables beats solving for them at each point when that takes this long.
 _MOST_WORK = 30_000_000
-# With nothing integrated out, SMC is quicker than quadrature in three dimensions.
+# With nothing integrated out, SMC is quicker than quadrature in three dimensions, except for a
+# fairly dear density. There both spend about the same, and quadrature is far more precise.
 _MOST_PLAIN = 2
 
 
@@ -26,6 +28,7 @@ def _pays(found: Collapsed) -> bool:
 
 def _integrate(problem: Problem, settings: Settings) -> Estimate:
     few = problem.collapsed is not None or (~problem.target.discrete).sum() <= _MOST_PLAIN
+    few = few or ORDINARY_WORK < problem.target.work <= 2 * ORDINARY_WORK
     if few and quadrature.suits(problem) and (result := quadrature.solve(problem, settings)):
         return result
     size = problem.target.size

@@ -18,14 +18,14 @@ from bma_pp.graph.spec import Spec
 from bma_pp.graph.symmetry import Folded, folded
 from bma_pp.sampling.density import Meter, Particles
 from bma_pp.sampling.moves import Mover
-from bma_pp.sampling.proposal import Proposal
+from bma_pp.sampling.proposal import Proposal, uses_gradients
 from bma_pp.sampling.refinement import Refined, refine
 from bma_pp.sampling.scouting import scout
 from bma_pp.sampling.tempering import Tempered, temper
 
 # The error aimed at, as a share of the tolerance, so that three tolerances is over four errors.
 _AIM = 0.7
-_SCOUTED_DIMENSIONS = 12
+_SCOUTED_DIMENSIONS, _LAGGING_DIMENSIONS = 12, 60
 # Beyond this the estimate is not normal, and its error is no guide to it.
 _LARGEST_ERROR = 1.0
 
@@ -33,7 +33,9 @@ _LARGEST_ERROR = 1.0
 def population(meter: Meter) -> int:
     """Return the particles for each island: more in many dimensions, fewer for a dear density."""
     size = meter.density.size
-    return int(max(min(300 + 60 * size, 1000) / meter.weight**0.7, 120, min(3 * size, size + 400)))
+    # A proposal that is fitted to gradients needs fewer points.
+    most = 600 if uses_gradients(meter.density) else 1000
+    return int(max(min(300 + 60 * size, most) / meter.weight**0.7, 120, min(3 * size, size + 400)))
 
 
 def allowance(run: Tempered) -> float:
@@ -70,7 +72,7 @@ def polish(
     density, rng = meter.density, movers[0].rng
     check_converges(problem.spec, density, Particles.joined(islands).points)
     cheap = density.size <= _SCOUTED_DIMENSIONS and meter.weight <= 2
-    scouts = scout(meter, rng, first=2000) if cheap else None
+    scouts = scout(meter, rng, first=int(2000 / meter.weight**2)) if cheap else None
     hints, aim = _hints(meter, islands, scouts), _AIM * settings.tolerance
     refined = refine(meter, movers, islands, hints, aim, settings.draws, settings.report)
     return Polished(refined, scouts)
@@ -86,10 +88,19 @@ def doubt(polished: Polished, tempered: Tempered | None) -> str | None:
         first, second = refined.replicates
         return f"bridge estimates are still moving, or differ ({first:.2f} and {second:.2f})"
     gaps = [(run.log_evidence - value) / (allowance(run) + 3 * refined.error) for run in runs]
-    if gaps and (max(gaps) > 1 or (tempered and max(gaps) < -1)):
+    # Particles lag behind the temperature, the more so in many dimensions, which leaves it low.
+    lag = 1 + refined.points.shape[1] / _LAGGING_DIMENSIONS
+    if gaps and (max(gaps) > 1 or (tempered and max(gaps) < -lag)):
         other = runs[int(np.argmax(gaps))].log_evidence
         return f"tempering gives {other:.2f} and bridge sampling {value:.2f}"
     return None
+
+
+def _confirmed(refined: Refined, earlier: Refined | None) -> bool:
+    if earlier is None or not earlier.agreed:
+        return False
+    gap = abs(earlier.log_evidence - refined.log_evidence)
+    return bool(gap < 3.5 * np.hypot(earlier.error, refined.error) < np.inf)
 
 
 def refusal(cause: str) -> BmaError:
@@ -134,11 +145,8 @@ def solve(problem: Problem, settings: Settings, why: str) -> Estimate:
             polished = polish(problem, meter, run.movers, run.islands, settings)
         refined = polished.refined
         # Slow moves leave tempering low. Two bridges that agree from different runs settle that.
-        lagged = earlier is not None and run.log_evidence < refined.log_evidence
-        if lagged and earlier and earlier.agreed:
-            gap = abs(earlier.log_evidence - refined.log_evidence)
-            lagged = gap < 3.5 * np.hypot(earlier.error, refined.error) < np.inf
-        cause = doubt(polished, None if lagged and earlier and earlier.agreed else run)
+        lagged = run.log_evidence < refined.log_evidence and _confirmed(refined, earlier)
+        cause = doubt(polished, None if lagged else run)
         if cause is None:
             draws, diagnostics, short = finished(problem, meter, refined, settings, rng)
             diagnostics |= {"beta": run.betas, "acceptance": run.acceptances}

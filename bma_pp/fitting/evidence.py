@@ -19,7 +19,7 @@ from bma_pp.estimators import bic
 from bma_pp.estimators.estimate import Settings
 from bma_pp.execution.progress import progress_bar
 from bma_pp.execution.seeds import generator, resolve_seed
-from bma_pp.fitting.fit import Fit, fit_model
+from bma_pp.fitting.fit import LATER, Fit, begin_fit
 from bma_pp.fitting.forecast import Forecast, forecast, replicate
 from bma_pp.fitting.loo import log_likelihood
 from bma_pp.fitting.naming import naming
@@ -48,7 +48,8 @@ class Evidence(Displayed):
         The posterior mean of the log likelihood, and the Occam penalty that leaves the log
         evidence: the Kullback-Leibler divergence of the posterior from the prior.
     loo : Loo or None
-        Leave-one-out scores. If there are none, `loo_refusal` says why.
+        Leave-one-out scores, computed when first read. If there are none,
+        `loo_refusal` says why.
     improper, fraction
         The convention under which improper priors were admitted, and the fraction it spent.
     diagnostics : dict
@@ -57,17 +58,27 @@ class Evidence(Displayed):
         What a reader must know about these numbers.
     """
 
-    def __init__(self, fit: Fit, source: Callable[[], Prepared] | None = None) -> None:
-        self.record, self._source = fit, source
+    def __init__(
+        self,
+        fit: Fit,
+        source: Callable[[], Prepared] | None = None,
+        finish: Callable[[], Fit] | None = None,
+    ) -> None:
+        self._first, self._source, self._finish = fit, source, finish
         self._fingerprint: str | None = None
 
     def __getattr__(self, name: str) -> Any:
         if name in Fit.__dataclass_fields__ or name == "occam":
-            return getattr(self.record, name)
+            return getattr(self.record if name in LATER else self._first, name)
         raise AttributeError(f"'Evidence' object has no attribute {name!r}")
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *Fit.__dataclass_fields__, "occam"]
+
+    @cached_property
+    def record(self) -> Fit:
+        """Everything that the fit found. The scores are computed when they are first read."""
+        return self._finish() if self._finish else self._first
 
     @cached_property
     def prepared(self) -> Prepared:
@@ -141,7 +152,7 @@ class Evidence(Displayed):
             expected=expected,
             kind="one model",
             notes=list(
-                dict.fromkeys([*self.record.caveats, *(x for part in parts for x in part.notes)])
+                dict.fromkeys([*self._first.caveats, *(x for part in parts for x in part.notes)])
             ),
         )
 
@@ -275,4 +286,5 @@ def evidence(
     seed = resolve_seed(seed)
     prepared = prepare(model, data, method=method)
     with progress_bar(prepared.name, show=progress) as bar:
-        return Evidence(fit_model(prepared, options, seed, bar.stage), lambda: prepared)
+        first, finish = begin_fit(prepared, options, seed, bar.stage)
+    return Evidence(first, lambda: prepared, finish)

@@ -24,6 +24,9 @@ from bma_pp.fitting.repair import repair
 from bma_pp.fitting.supplied import read_draws
 from bma_pp.graph.spec import Spec
 
+LATER = ("loo", "loo_refusal", "fit", "occam", "notes", "seconds")
+"""What a fit gains after its evidence is known."""
+
 _STEP = 1e-5
 _FIT_DRAWS = 2000
 
@@ -97,6 +100,13 @@ def fit_model(
     report: Callable[[str], None] = lambda stage: None,
 ) -> Fit:
     """Estimate a model's evidence, posterior and leave-one-out scores."""
+    return begin_fit(prepared, options, seed, report)[1]()
+
+
+def begin_fit(
+    prepared: Prepared, options: FitOptions, seed: int, report: Callable[[str], None]
+) -> tuple[Fit, Callable[[], Fit]]:
+    """Estimate the evidence and posterior. Also return a function that fills in `LATER`."""
     started = time.perf_counter()
     with naming(prepared.name):
         fraction = options.fraction or common_fraction([prepared])
@@ -106,13 +116,10 @@ def fit_model(
             seed, options.tolerance, options.draws, options.budget, supplied, report
         )
         whole, found = estimate_with(prepared.spec, method, settings, fraction)
-        posterior = Posterior.of(prepared, whole.draws, options.draws)
-        loo, loo_refusal = _loo(posterior, whole, settings, options)
-        share = 1 - (fraction or 0)
-        fitted = share * (_mean_log_likelihood(posterior, seed) + prepared.log_jacobian)
+    share = 1 - (fraction or 0)
     log_evidence = float(found.log_evidence + share * prepared.log_jacobian)
     improper = "fractional" if fraction else prepared.convention.improper
-    return Fit(
+    first = Fit(
         name=prepared.name,
         log_evidence=log_evidence,
         error=float(found.error),
@@ -123,16 +130,30 @@ def fit_model(
         draws=whole.draws,
         diagnostics=_shifted(whole, log_evidence),
         observed=prepared.observed,
-        loo=loo,
-        loo_refusal=loo_refusal,
-        fit=fitted,
+        loo=None,
+        loo_refusal="",
+        fit=np.nan,
         parameters=sum(latent.size for latent in prepared.spec.free.values()),
         improper=improper,
         fraction=fraction,
         tags=prepared.tags,
-        notes=_labels(found.method, improper, fraction) + _warnings(found, options, loo),
+        notes=_labels(found.method, improper, fraction),
         seconds=time.perf_counter() - started,
     )
+
+    def finish() -> Fit:
+        resumed = time.perf_counter()
+        with naming(prepared.name):
+            posterior = Posterior.of(prepared, whole.draws, options.draws)
+            loo, refusal = _loo(posterior, whole, settings, options)
+            fitted = share * (_mean_log_likelihood(posterior, seed) + prepared.log_jacobian)
+        notes = first.notes + _warnings(found, options, loo)
+        seconds = first.seconds + time.perf_counter() - resumed
+        return replace(
+            first, loo=loo, loo_refusal=refusal, fit=fitted, notes=notes, seconds=seconds
+        )
+
+    return first, finish
 
 
 def estimate_with(

@@ -10,6 +10,7 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.utils import MethodNotDefined
 
 from bma_pp.graph.nodes import copied, substitute
+from bma_pp.graph.shortcuts import shortened
 
 
 def stabilised(outputs: Sequence[Variable], data: Collection[Variable]) -> list[Variable]:
@@ -20,6 +21,7 @@ def stabilised(outputs: Sequence[Variable], data: Collection[Variable]) -> list[
     blanks = {variable: variable.type() for variable in data}
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         rewritten = rewrite_pregrad(copied(outputs, blanks))
+    rewritten = shortened(rewritten, list(blanks.values()))
     return substitute(rewritten, {blank: variable for variable, blank in blanks.items()})
 
 

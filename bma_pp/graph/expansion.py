@@ -15,15 +15,12 @@ from pytensor.tensor.elemwise import DimShuffle
 
 from bma_pp.arrays import Array
 from bma_pp.graph.identities import expansion_rule, raised
+from bma_pp.graph.nodes import scalar_name
 from bma_pp.graph.polynomial import Polynomial, Product
 from bma_pp.graph.recorder import Recorder, Slot
 from bma_pp.graph.rules import rule
 from bma_pp.graph.spec import Spec
 from bma_pp.graph.tape import Tape
-
-
-def _scalar_name(variable: Any) -> str:
-    return type(getattr(getattr(variable.owner, "op", None), "scalar_op", None)).__name__
 
 
 class Expander:
@@ -78,7 +75,7 @@ class Expander:
     def reciprocal(self, variable: Variable) -> Polynomial:
         """Return one over a variable. PyMC stores a rate as its reciprocal, which is undone."""
         node = variable.owner
-        if _scalar_name(variable) == "Reciprocal":
+        if scalar_name(variable) == "Reciprocal":
             return self(node.inputs[0])
         if node and isinstance(node.op, DimShuffle) and (function := self.on_arrays(node, 1)):
             return self.reciprocal(node.inputs[0]).viewed(function)
@@ -97,7 +94,7 @@ class Expander:
 
     def is_positive(self, product: Product) -> bool:
         return all(
-            factor.atom in self._positive or _scalar_name(factor.atom) in ("Exp", "Sqrt", "Abs")
+            factor.atom in self._positive or scalar_name(factor.atom) in ("Exp", "Sqrt", "Abs")
             for factor in product.factors
         )
 

@@ -31,12 +31,12 @@ class Level:
         self._coordinates = coordinates = coordinates_of(spec)
         self.span, shape = coordinates.spans[name], coordinates.shapes[name]
         moments = [mean, pt.log(sd), pt.log(abs(scale))]
-        flat = [pt.broadcast_to(x.astype("float64"), shape).ravel() for x in moments]
-        self._graphs = coordinates.restated(flat)
+        spread = [x if all(x.type.broadcastable) else pt.broadcast_to(x, shape) for x in moments]
+        self._graphs = coordinates.restated([x.astype("float64").ravel() for x in spread])
         self._program = coordinates.program(self._graphs)
 
     def moments(self, points: Array) -> list[Array]:
-        """Return the mean, log sd and log scale, each ``(count, cells)``."""
+        """Return the mean, log sd and log scale, each ``(count, cells)`` or ``(count, 1)``."""
         return self._program(self._coordinates.split(points), count=len(points))
 
     @cached_property

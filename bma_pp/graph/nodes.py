@@ -1,9 +1,17 @@
 """Walking and copying graphs whose random variables stand for values."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors, toposort
+from pytensor.tensor.elemwise import Elemwise
+
+
+def scalar_name(variable: Any) -> str:
+    """Return the name of the elementwise operation that made a variable, or nothing."""
+    op = variable.owner and variable.owner.op
+    return type(op.scalar_op).__name__ if isinstance(op, Elemwise) else ""
 
 
 def reached(outputs: Iterable[Variable], stops: Collection[Variable]) -> set[Variable]:

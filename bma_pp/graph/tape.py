@@ -13,6 +13,10 @@ from pytensor.graph.basic import Variable
 from bma_pp.graph.recorder import Recorder, Slot, Step
 from bma_pp.graph.simulation import Stream
 
+# glibc hands memory back to the system, to be faulted in again, unless a block at least half as
+# large has been freed before. Freeing one here saves up to a quarter of a sampler's time.
+np.empty(3_900_000)
+
 
 class Tape:
     """The recorded form of `outputs` as a function of the keys of `examples`.

@@ -14,10 +14,8 @@ from scipy.special import expit
 
 from bma_pp.arrays import Array
 from bma_pp.sampling.density import Particles
-from bma_pp.sampling.moves import GOOD_JUMPS, Mover
+from bma_pp.sampling.moves import FAIR_JUMPS, GOOD_JUMPS, Mover
 from bma_pp.sampling.proposal import Proposal
-
-_FAIR_JUMPS = 0.4
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +89,7 @@ def run_round(mover: Mover, chains: Particles, proposal: Proposal, steps: int, k
         offers.append(offered)
         rates.append(accepted.mean())
         # Local moves free the chains that jumps leave stuck, and are dear, so they are rationed.
-        due += 0.25 if np.mean(rates) < _FAIR_JUMPS else 0.125 * (np.mean(rates) < GOOD_JUMPS)
+        due += 0.25 if np.mean(rates) < FAIR_JUMPS else 0.125 * (np.mean(rates) < GOOD_JUMPS)
         if due >= 1:
             chains, due = mover.wander(chains, proposal, 1.0), 0.0
             weights = proposal.log_weights(chains)

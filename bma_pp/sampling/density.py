@@ -12,7 +12,7 @@ _GRADIENT_COST = 3
 # An evaluation of a model with more work than this counts as several against the budget.
 _CHEAP_WORK = 10_000
 # With more work than this, fewer particles are used.
-_ORDINARY_WORK = 30_000
+ORDINARY_WORK = 30_000
 
 
 class Level(Protocol):
@@ -85,7 +85,7 @@ class Meter:
 
     def __init__(self, density: Density, budget: float) -> None:
         self.density = density
-        self.weight = max(1.0, density.work / _ORDINARY_WORK)
+        self.weight = max(1.0, density.work / ORDINARY_WORK)
         self.evaluations = 0
         self.budget = budget
         self.allowance = budget / max(1.0, density.work / _CHEAP_WORK)

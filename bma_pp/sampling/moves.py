@@ -16,7 +16,8 @@ from bma_pp.sampling.proposal import Proposal
 # Jumps alone are trusted above this rate. Below it the proposal is thin somewhere, most often in
 # the tail that the next temperature moves into.
 GOOD_JUMPS = 0.75
-_POOR_JUMPS = 0.25
+_POOR_JUMPS, FAIR_JUMPS = 0.25, 0.4
+_MANY_DIMENSIONS = 25
 _SLIGHT_WORK = 1000
 _MOST_LEAPS = 16
 _HAMILTONIAN_FROM = 6
@@ -127,17 +128,17 @@ class Mover:
         """Move until the particles have forgotten where they were. Also return the jump rate."""
         origin, rate = particles, 0.0
         weights = proposal.log_weights(particles, beta)
-        for _ in range(2 * effort):
+        # Where a local move costs as much as a dozen jumps, a few more jumps are tried first.
+        dear = self.meter.weight > 1 or self.meter.density.size > _MANY_DIMENSIONS
+        trusted = FAIR_JUMPS if dear and effort == 1 else GOOD_JUMPS
+        for turn in range(2 * effort + 2 * dear):
             before = particles
             particles, weights, _, accepted = self.jump(particles, weights, proposal, beta)
             rate = float(accepted.mean())
-            if rate < _POOR_JUMPS:
+            if rate < _POOR_JUMPS or (turn + 1 >= 2 * effort and not trusted <= rate < GOOD_JUMPS):
                 break
-        if (
-            rate >= GOOD_JUMPS
-            and self.meter.density.work > _SLIGHT_WORK
-            and not _drifting(before, particles)
-        ):
+        enough = rate >= trusted and self.meter.density.work > _SLIGHT_WORK
+        if enough and not _drifting(before, particles):
             return particles, rate
         rounds = effort * (5 if self.hamiltonian else 4 + min(particles.points.shape[1], 40) // 2)
         for _ in range(rounds if self.meter.left > 0 else 1):

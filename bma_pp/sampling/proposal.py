@@ -15,6 +15,10 @@ _DEFENSIVE = 0.03
 _GRADIENTS_ABOVE = 15
 
 
+def uses_gradients(density: Density) -> bool:
+    return density.size > _GRADIENTS_ABOVE and not density.discrete.any() and density.differentiable
+
+
 @dataclass(frozen=True, eq=False)
 class Proposal:
     """A Student-t mixture in a chart, mixed with a little of the start."""
@@ -33,11 +37,7 @@ class Proposal:
         charted, checks = chart.forward(points)[0], chart.forward(unseen)[0]
         usable = (abs(charted) < 1e100).all(axis=1)
         points, charted = points[usable], charted[usable]
-        if (
-            density.size > _GRADIENTS_ABOVE
-            and not density.discrete.any()
-            and density.differentiable
-        ):
+        if uses_gradients(density):
             gradients = chart.pull(points, charted, meter.gradient(points, beta)[1]).clip(
                 -1e100, 1e100
             )

@@ -100,7 +100,8 @@ def refine(
         if (settled and agreed and whole.error <= aim) or (settled and meter.left < cost * 8):
             break
         needed = steps * 1.2 * np.nan_to_num((whole.error / aim) ** 2 - (len(history) > 1), nan=4)
-        steps = int(np.clip(min(needed, 3 * steps, meter.left / cost), min(steps, 8), _MOST_STEPS))
+        fewest = max(min(steps, 8), np.ceil(draws / (2 * count)))
+        steps = int(max(fewest, min(needed, 3 * steps, meter.left / cost, _MOST_STEPS)))
     states = [part for pair in zip(*(item.states for item in rounds), strict=True) for part in pair]
     return Refined(
         whole.log_evidence,

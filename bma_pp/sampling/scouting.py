@@ -15,7 +15,8 @@ from bma_pp.errors import BmaError
 from bma_pp.sampling.density import Density, Level, Meter, Particles
 from bma_pp.sampling.tempering import Tempered, temper
 
-_SCOUTS = 400
+# The scouts on each island: the most, the fewest, and the array elements that they may share.
+_MOST_SCOUTS, _FEWEST_SCOUTS, _SHARED_WORK = 400, 120, 600_000
 _CLIMBERS, _CLIMBS = 120, 30
 
 
@@ -63,8 +64,9 @@ def scout(meter: Meter, rng: np.random.Generator, first: int = 0) -> Tempered | 
     density = meter.density
     low, centre, high = np.nanquantile(density.draw(500, rng), [0.25, 0.5, 0.75], axis=0)
     own = Meter(_Widened(density, centre, 2 * (high - low)), meter.budget / 20)
+    count = int(np.clip(_SHARED_WORK / max(density.work, 1), _FEWEST_SCOUTS, _MOST_SCOUTS))
     try:
-        return temper(own, int(_SCOUTS / min(meter.weight, 2)), rng, first=first)
+        return temper(own, count, rng, first=first)
     except BmaError:
         return None
     finally:

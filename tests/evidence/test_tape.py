@@ -9,6 +9,7 @@ import pytest
 from pytensor.conditional.op import ifelse
 from scipy import sparse
 
+from bma_pp.graph.derivatives import stabilised
 from bma_pp.graph.program import Program
 
 V = pt.vector("v", shape=(4,))
@@ -48,6 +49,14 @@ ONE_BY_ONE = {
     "interpolation": lambda: pt.interp(V, C, C**2),
     "ragged": lambda: V[V > 0].sum(),
 }
+
+
+@pytest.mark.parametrize("link", [pt.sigmoid, pm.math.invprobit])
+def test_shortcuts_change_no_density(link):
+    density = pm.logp(pm.Bernoulli.dist(link(30 * V / (1 + 9 * abs(V)))), np.array([0, 1, 1, 0]))
+    draws = {"v": np.random.default_rng(0).normal(size=(7, 4))}
+    plain, short = (Program(x, {V: "v"}, {}) for x in ([density], stabilised([density], [V])))
+    np.testing.assert_allclose(short(draws)[0], plain(draws)[0], rtol=1e-9)
 
 
 @pytest.mark.parametrize("name", [*BATCHED, *ONE_BY_ONE])
