@@ -1,6 +1,6 @@
 """Checked arguments and columns, and their places in a model's graph."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from numbers import Real
 from typing import Any
 
@@ -36,6 +36,8 @@ def choice(value: str, name: str, options: Sequence[str]) -> str:
 def predictor_names(predictors: str | Iterable[str], response: str) -> tuple[str, ...]:
     """One name or several, as a tuple with no repeats and without the response."""
     names = (predictors,) if isinstance(predictors, str) else tuple(predictors)
+    if not isinstance(response, Hashable):
+        raise BmaError(f"y is {response!r}. Give the predictors first, and then one response.")
     if len({*names, response}) <= len(names):
         raise BmaError(
             f"The predictors {list(names)} repeat a column or include the response "

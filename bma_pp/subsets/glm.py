@@ -165,7 +165,9 @@ class Generalised(Problem):
     @cached_property
     def _by_penalty(self) -> list["Generalised"]:
         """A few penalties may be far apart, so each gets an expansion of its own."""
-        given = self.prior.penalties(self.space.columns) if isinstance(self.prior, Ridge) else []
+        if not isinstance(self.prior, Ridge):
+            return []
+        given = self.prior.penalties(self.space.columns)
         few = 1 < len(given) <= _FEW_PENALTIES
         return [replace(self, prior=Ridge(penalty)) for penalty in given] if few else []
 
