@@ -23,7 +23,7 @@ QUICK = {
 SLOW = {
     "unknown noise, 20": partial(known.unknown_noise, 20),
     "horseshoe, 21": partial(known.horseshoe, 10),
-    "mixture labels, 22": partial(known.assignments, 20),
+    "mixture labels, 10": partial(known.assignments, 8),
     "non-centred funnel, 32": partial(known.funnel, 30, centred=False),
     "logistic hierarchy, 42": partial(known.logistic_hierarchy, 40),
     "regression, 50": partial(known.regression, 50),

@@ -4,7 +4,6 @@ A prior with a scale has that scale multiplied. A gamma, beta or Dirichlet prior
 and has its weight in observations divided by the square of the factor.
 """
 
-import copy
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -97,7 +96,9 @@ def widened(spec: Spec, factor: float, names: Collection[str]) -> Spec:
             copies.update(zip(node.outputs, _remade(node, inputs), strict=True))
     for before, after in copies.items():
         after.name = before.name
-    model = copy.copy(old)
+    # A model's own `copy` rebuilds its graph, and refuses one that has an initval.
+    model = object.__new__(type(old))
+    vars(model).update(vars(old))
     model.deterministics = []
     for attribute in ("free_RVs", "observed_RVs", "potentials"):
         setattr(model, attribute, [copies.get(x, x) for x in getattr(old, attribute)])

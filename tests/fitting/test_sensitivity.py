@@ -79,6 +79,17 @@ def test_each_family_widens_as_documented(prior, wider):
     assert_allclose(found, wider.logpdf(values), rtol=1e-6)
 
 
+def test_an_initval_does_not_stand_in_the_way():
+    def normal(width):
+        with pm.Model() as model:
+            pm.Normal("y", pm.Normal("mu", 0, width, initval=1.0), 1, observed=[0.3, 1.1])
+        return model
+
+    result = bma.compare({"narrow": normal(1), "wide": normal(2)}, **QUIET)
+    evidence = result.sensitivity([2], **QUIET).summary()["log_evidence"]
+    assert evidence[2, "narrow"] == pytest.approx(result["wide"].log_evidence)
+
+
 def test_group_effects_are_widened_through_their_scale_alone():
     codes = np.array([0, 1, 2, 1])
     with pm.Model() as model:
