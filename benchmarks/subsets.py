@@ -126,11 +126,12 @@ def families(quick):
         X, y = simulated(1000, 14, family)
         peer = loop_of_fits(model, X, y, 61 if quick else 7)
         for prior in (P.BIC(), P.ZellnerSiow()):
-            seconds = timed(lambda: regress(X, y, family=family, prior=prior))[1]
+            options = {"family": family, "prior": prior, "progress": False}
+            fit, seconds = timed(lambda: bma.regress(X, y, **options))
+            note = f"coefficients' intervals take {timed(fit.summary)[1]:.2f} s more"
             case, target = f"2^14 {family} subsets, 1,000 rows, {prior}", 40 * (model is sm.Logit)
-            yield Row(
-                case, seconds, peer, f"statsmodels {model.__name__} loop", None, target or None
-            )
+            name = f"statsmodels {model.__name__} loop"
+            yield Row(case, seconds, peer, name, None, target or None, note)
         X, y = simulated(1000, 40, family)
         each = loop_of_fits(model, X[:, :10], y, 11) / 2**10
         fit, seconds = timed(lambda: regress(X, y, family=family, seed=1))

@@ -40,13 +40,22 @@ class Parametric:
 
 
 class Members:
-    """A weighted mixture within one SciPy family, with parameters shaped ``(members, cells)``."""
+    """A weighted mixture within one SciPy family, with parameters shaped ``(members, cells)``.
+
+    `outermost` picks members whose quantiles are known to bound the others'.
+    """
 
     def __init__(
-        self, family: Any, parameters: Mapping[str, Array], weights: Array, discrete: bool
+        self,
+        family: Any,
+        parameters: Mapping[str, Array],
+        weights: Array,
+        discrete: bool,
+        outermost: slice = slice(None),
     ) -> None:
         self._family = family
         self._parameters = parameters
+        self._outermost = outermost
         self._weights = weights
         self._discrete = discrete
 
@@ -54,7 +63,8 @@ class Members:
         return self._weights @ family_cdf(self._family, x, self._select(at))
 
     def quantile(self, level: Array, at: Array) -> Array:
-        each = family_quantile(self._family, level, self._select(at))
+        bounding = {name: values[self._outermost] for name, values in self._select(at).items()}
+        each = family_quantile(self._family, level, bounding)
         return _invert(self.cdf, level, at, each, self._discrete)
 
     def _select(self, at: Array) -> dict[str, Array]:

@@ -250,7 +250,7 @@ class Pooled(Mixture):
             )
         if self._binary:
             return Parametric(stats.bernoulli, {"p": self._chances(cells)[0].clip(0, 1)})
-        return Members(*self._counts(cells), discrete=True)
+        return Members(*self._counts(cells), True, outermost=slice(None, None, len(_SCORES) - 1))
 
     def _marginals(self) -> Iterator[tuple[slice, Marginal, Array]]:
         for cells in self._blocks():
