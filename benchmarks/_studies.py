@@ -72,6 +72,6 @@ def hierarchy(data):
 
 def sample_smc(model, seed=1):
     """PyMC's sampler at its defaults, without its messages."""
-    logging.getLogger("pymc").setLevel(logging.ERROR)
+    logging.disable(logging.ERROR)
     warnings.simplefilter("ignore")
     return pm.sample_smc(model=model, random_seed=seed, progressbar=False)

@@ -89,7 +89,7 @@ def after_fitting(rows):
     compare = partial(bma.compare, models, data, seed=1, progress=False)
     result, ours = timed(compare)
     _, each = timed(
-        lambda: [bma.evidence(f, data, seed=1, progress=False) for f in models.values()]
+        lambda: [bma.evidence(f, data, seed=1, progress=False).loo for f in models.values()]
     )
     yield Row(f"`compare`, {case}", ours, each, "a loop of `evidence`")
 

@@ -19,9 +19,11 @@ compare = partial(bma.compare, seed=1, progress=False)
 
 
 def run(quick):
-    (one, serial, _), (two, shared, _) = (apart(sampled, cores) for cores in (1, 2))
-    note = "equal numbers" if one.equals(two) else "THE NUMBERS DIFFER"
-    yield Row("Eight SMC models on two cores", shared, serial, "one core", target=1.6, note=note)
+    for rows in (500, 5000)[: 2 - quick]:
+        (one, serial, _), (two, shared, _) = (apart(sampled, rows, cores) for cores in (1, 2))
+        note = "equal numbers" if one.equals(two) else "THE NUMBERS DIFFER"
+        case = f"Eight SMC models of {rows:,} rows, on two cores"
+        yield Row(case, shared, serial, "one core", target=1.6, note=note)
 
     count, few = (100, 2) if quick else (1000, 20)
     _, ours, memory = apart(many_exact, count)
@@ -42,8 +44,8 @@ def run(quick):
         yield Row(words.format(size), seconds, 10 * usual, baseline, note=f"{memory:.2f} GB")
 
 
-def sampled(cores):
-    return compare(eight_sampled(), regression_data(500), cores=cores).summary()
+def sampled(rows, cores):
+    return compare(eight_sampled(), regression_data(rows), cores=cores).summary()
 
 
 def many_exact(count):

@@ -13,7 +13,7 @@ from bma_pp.errors import BmaError
 
 _NUMBER = re.compile(r"[(\-+−–$€£¥\s]*\d*[\d.,'’\s]*\d[.,]?([eE][-+]?\d+)?[)\-%$€£\s]*")
 _DATE = re.compile(
-    r"(\d{4}[-/.]\d{1,2}([-/.]\d{1,2})?|\d{1,2}[-/.]\d{1,2}[-/.]\d{2,4})([T\s].*)?"
+    r"(\d{4}[-/]\d{1,2}|\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4})([T\s].*)?"
     r"|(\d{1,2}[-\s])?(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?[-\s]+"
     r"(\d{1,2},?\s+)?\d{2,4}",
     re.IGNORECASE,
@@ -182,13 +182,14 @@ def refuse_false_factor(column: pd.Series) -> None:
             f"{f', beside {listed(examples, 3)}' if examples else ''}. Convert it with "
             f"pandas.to_numeric, or read the file with decimal= or na_values=. {as_factor}"
         )
-    folded = pd.Index(levels).str.casefold()
+    folded = pd.Index(levels).str.normalize("NFKC").str.casefold()
+    folded = folded.str.replace(r"[\s\x00-\x1f]+|\.$", "", regex=True)
     if folded.has_duplicates:
         alike = listed(np.array(levels)[folded.duplicated(keep=False)])
         raise BmaError(
-            f"Column {name!r} has levels that differ only in letter case: {alike}. Spell them "
-            f"one way, for example with .str.lower(). If they do differ: {as_factor[0].lower()}"
-            f"{as_factor[1:]}"
+            f"Column {name!r} has levels that differ only in letter case, spacing, a final stop or "
+            f"Unicode form: {alike}. Spell them one way. If they do differ, write "
+            f"C({quoted(str(name))}) or make the column categorical."
         )
 
 
@@ -231,7 +232,8 @@ def aligned(given: Any, frame: pd.DataFrame, what: str) -> Any:
     """Return one value for each row: by label where a Series has the frame's, else by position."""
     if np.shape(given) not in ((len(frame),), (len(frame), 1)):
         raise BmaError(
-            f"{what} has shape {np.shape(given)}. Give one value for each of {len(frame):,} rows."
+            f"{what} has shape {np.shape(given)}. Give one value for each of the "
+            f"{len(frame):,} rows."
         )
     if isinstance(given, pd.DataFrame):
         given = given.iloc[:, 0]

@@ -329,3 +329,16 @@ def test_the_users_table_is_neither_changed_nor_shared():
     np.testing.assert_array_equal(X, before)
     X[:], y[:] = 0, 0
     pd.testing.assert_frame_equal(fit.data, table(), check_column_type=False)
+
+
+@pytest.mark.parametrize("twin", ["Café", "cafe\u0301", "ca fé", "café.", "ｃａｆé"])
+def test_a_level_spelled_two_ways_is_refused(twin):
+    data = table().assign(site=["café", "bar"] * 29 + [twin, "bar"])
+    with pytest.raises(bma.BmaError, match=r"'site' has levels that differ only"):
+        bma.regress("y ~ .", data)
+
+
+def test_thousands_held_as_text_are_not_taken_for_dates():
+    data = table().assign(price=[f"{1000 + 7.25 * i:.2f}" for i in range(59)] + ["#DIV/0!"])
+    with pytest.raises(bma.BmaError, match=r"numbers as text.*#DIV/0!"):
+        bma.regress("y ~ price", data)
