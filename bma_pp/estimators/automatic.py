@@ -23,7 +23,8 @@ def _pays(found: Collapsed) -> bool:
     left = sum(latent.size for latent in found.rest.free.values() if not latent.discrete)
     taken = sum(found.spec.free[name].size for block in found.blocks for name in block.free)
     few = left <= _MOST_LEFT or taken >= 5 * left
-    return bool(found.rest.free) and few and (found.work <= _MOST_WORK or taken > 300)
+    some = any(latent.size for latent in found.rest.free.values())
+    return some and few and (found.work <= _MOST_WORK or taken > 300)
 
 
 def _integrate(problem: Problem, settings: Settings) -> Estimate:

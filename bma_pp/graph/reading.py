@@ -190,7 +190,10 @@ def observations(
             rv.owner.op, CustomDistRV
         )
         shape = values.shape[: density.ndim] if plain else rows(density)
-        observed[rv.name] = Observation(rv.name, rv, values, density, shape)
+        if values.size:
+            observed[rv.name] = Observation(rv.name, rv, values, density, shape)
     for name, density in likelihoods.items():
         observed[name] = Observation(name, None, None, density, rows(density))
+    if not observed:
+        raise BmaError("the observations are empty. Check how the rows were selected.")
     return observed

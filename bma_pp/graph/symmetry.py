@@ -104,7 +104,7 @@ def folded(target: Target, rng: np.random.Generator) -> Folded | None:
     coordinates, keys = coordinates_of(target.spec), dict[int, Array]()
     # Locations, which have no transform, tell components apart better than scales do.
     for latent in sorted(target.spec.free.values(), key=lambda item: item.transform is not None):
-        if latent.shape and latent.shape == coordinates.shapes[latent.name]:
+        if latent.size > 1 and latent.shape == coordinates.shapes[latent.name]:
             columns = np.arange(target.size)[coordinates.spans[latent.name]].reshape(latent.shape)
             keys.setdefault(latent.shape[0], columns.reshape(latent.shape[0], -1)[:, 0])
     for length, key in keys.items():

@@ -483,3 +483,20 @@ def test_too_many_parameters_are_refused_at_once():
         pm.StudentT("y", nu=3, mu=pm.Normal("mu", shape=3000), sigma=1, observed=np.zeros(3000))
     with pytest.raises(bma.BmaError, match="limit is 2,000"):
         bma.evidence(model)
+
+
+@BOTH
+@pytest.mark.parametrize(
+    "noise", [lambda: 1.0, lambda: pm.Gamma("sd", 2, 1)], ids=["known", "free"]
+)
+@pytest.mark.parametrize("prior", [pm.Normal, pm.Cauchy])
+def test_empty_vectors_count_for_nothing(prior, noise, method):
+    with pm.Model() as plain:
+        pm.Normal("y", pm.Normal("mu"), noise(), observed=Y)
+    with pm.Model() as model:
+        mean = pm.Normal("mu") + np.empty((5, 0)) @ prior("beta", 0, 1, shape=0)
+        pm.Normal("y", mean, noise(), observed=Y)
+        pm.Normal("none", mean[:0], 1, observed=Y[:0])
+    result = check(model, bma.evidence(plain).log_evidence, method)
+    assert result.to_datatree(20)["posterior"]["beta"].shape == (1, 20, 0)
+    assert len(result.loo.flat) == 5
