@@ -195,7 +195,7 @@ def test_sensitivity_equals_fits_under_each_prior():
 def test_wider_priors_count_against_an_idle_term(prior):
     idle = bma.regress("y ~ .", table(200), prior=prior).sensitivity([1, 4, 16]).by_scale["x4"]
     assert idle.is_monotonic_decreasing
-    data, wide = table(200), prior.widened(16**2, 200, 5)
+    data, wide = table(200), prior.widened(16**2, 200, 5) or P.G(200 * 16**2)
     brute = Brute(
         blocks_of(data, data.columns[:5]), data["y"], wide, lambda t: -np.log(comb(5, len(t)))
     )
