@@ -122,5 +122,5 @@ def dialect(backend: str | None) -> Dialect:
     if name not in known:
         raise BmaError(f"Cannot plot on {name!r}. Pass backend= one of {', '.join(known)}.")
     if name == "plotly" and find_spec("plotly") is None:
-        raise BmaError("Plotly is not installed. Run: pip install 'bma-pp[plotly]'.")
+        raise BmaError("Plotly is not installed. Run: pip install plotly webcolors")
     return known[name]()

@@ -1,6 +1,8 @@
 """The examples in the README, the docs and the notebooks run."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import nbformat
@@ -69,3 +71,10 @@ def test_notebooks_run_and_show_what_is_stored(path, monkeypatch):
     stored = kinds(notebook)
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": path.parent}}).execute()
     assert kinds(notebook) == stored
+
+
+def test_listing_the_package_needs_no_extra():
+    blocked = "import sys; sys.modules.update(sklearn=None, plotly=None, distributed=None)"
+    code = f"{blocked}; import inspect, bma_pp; print(len(inspect.getmembers(bma_pp)))"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert int(done.stdout) == len(bma.__all__)
