@@ -1,5 +1,6 @@
 """What every benchmark reports, and how it is timed."""
 
+import gc
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -32,6 +33,8 @@ class Row:
 
 def timed[T](function: Callable[[], T]) -> tuple[T, float]:
     """Return what `function` gives, and the seconds that it took."""
+    # Otherwise one call pays for collecting what the calls before it left.
+    gc.collect()
     start = time.perf_counter()
     result = function()
     return result, time.perf_counter() - start

@@ -26,6 +26,8 @@ from bma_pp.graph.target import Target
 _FREEDOM = 4
 _DEFENSIVE = 0.1
 _BATCH, _ADAPTATIONS = 20_000, 4
+# Draws for each dimension in a round of adaptation.
+_PILOT = 400
 # Above one half the weights have no variance. The rest allows for the noise in k itself.
 _WORST_K = 0.6
 
@@ -42,8 +44,9 @@ def estimate(spec: Spec, settings: Settings) -> Estimate:
             "its posterior has several modes, and some may be missed. Use method='auto'."
         )
     batch = int(np.clip(settings.budget // (_ADAPTATIONS + 1), 1000, _BATCH))
+    pilot = min(batch, _PILOT * (1 + target.size))
     for _ in range(_ADAPTATIONS):
-        proposal = _adapt(proposal, *_weighted(target, proposal, batch, rng))
+        proposal = _adapt(proposal, *_weighted(target, proposal, pilot, rng))
     points, log_weights = _sample(target, proposal, batch, settings, rng)
     k, error = pareto.pareto_k(log_weights), _error(log_weights)
     if _is_wild(log_weights, _WORST_K):
@@ -57,7 +60,7 @@ def estimate(spec: Spec, settings: Settings) -> Estimate:
         method="importance",
         reason=f"{problem.description}Importance sampling around the mode, as asked.",
         draws=problem.completed(target.constrain(points), rng),
-        diagnostics={"pareto_k": k, "evaluations": len(log_weights) + _ADAPTATIONS * batch},
+        diagnostics={"pareto_k": k, "evaluations": len(log_weights) + _ADAPTATIONS * pilot},
     )
 
 
