@@ -70,9 +70,13 @@ def on_request():
     for rows in (100, 10_000):
         model = regression(regression_data(rows), (0, 1, 2), "logistic")
         result, default = timed(partial(bma.evidence, model, seed=0, progress=False))
+        draws = result.to_datatree(var_names=["intercept", "beta", "sigma"])
         for method in ("laplace", "bic", "importance", "bridge"):
-            options = {"posterior": result.to_datatree(var_names=["intercept", "beta", "sigma"])}
-            options = {"seed": 1, "progress": False, **(options if method == "bridge" else {})}
+            options = {
+                "seed": 1,
+                "progress": False,
+                "posterior": draws if method == "bridge" else None,
+            }
             other, seconds = timed(partial(bma.evidence, model, method=method, **options))
             note = f"{other.log_evidence - result.log_evidence:+.3f} nats"
             yield Row(f"{method}, {rows:,} rows", seconds, default, "the default, SMC", note=note)

@@ -19,7 +19,7 @@ from bma_pp.graph.symmetry import Folded, folded
 from bma_pp.sampling.density import Meter, Particles
 from bma_pp.sampling.moves import Mover
 from bma_pp.sampling.proposal import Proposal, uses_gradients
-from bma_pp.sampling.refinement import Refined, refine
+from bma_pp.sampling.refinement import SURPRISE, Refined, refine
 from bma_pp.sampling.scouting import scout
 from bma_pp.sampling.tempering import Tempered, temper
 
@@ -100,7 +100,7 @@ def _confirmed(refined: Refined, earlier: Refined | None) -> bool:
     if earlier is None or not earlier.agreed:
         return False
     gap = abs(earlier.log_evidence - refined.log_evidence)
-    return bool(gap < 3.5 * np.hypot(earlier.error, refined.error) < np.inf)
+    return bool(gap < SURPRISE * np.hypot(earlier.error, refined.error) < np.inf)
 
 
 def refusal(cause: str) -> BmaError:

@@ -189,9 +189,8 @@ class _Scorer:
         }
 
     def _given_the_rest(self) -> dict[str, tuple[Array, Array]]:
-        collapsed = collapse(self._spec)
         cells = sum(prod(item.shape) for item in self._prepared.observed.values())
-        if collapsed is None or cells * _FEWEST > _HELD:
+        if cells * _FEWEST > _HELD or (collapsed := collapse(self._spec)) is None:
             return {}
         # These weights vary little, so few draws do where each is dear.
         count = min(self._count, max(_FEWEST, _WORK // (30 * cells + collapsed.work)))

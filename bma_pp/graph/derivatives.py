@@ -10,7 +10,7 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.utils import MethodNotDefined
 
 from bma_pp.graph.nodes import copied, substitute
-from bma_pp.graph.shortcuts import shortened
+from bma_pp.graph.shortcuts import shortcut
 
 
 def stabilised(outputs: Sequence[Variable], data: Collection[Variable]) -> list[Variable]:
@@ -21,8 +21,8 @@ def stabilised(outputs: Sequence[Variable], data: Collection[Variable]) -> list[
     blanks = {variable: variable.type() for variable in data}
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         rewritten = rewrite_pregrad(copied(outputs, blanks))
-    rewritten = shortened(rewritten, list(blanks.values()))
-    return substitute(rewritten, {blank: variable for variable, blank in blanks.items()})
+    back = {blank: variable for variable, blank in blanks.items()}
+    return substitute(rewritten, back, rewrite=shortcut)
 
 
 def gradient_graphs(cost: Variable, inputs: Sequence[Variable]) -> list[Variable] | None:

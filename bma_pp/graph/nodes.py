@@ -1,6 +1,6 @@
 """Walking and copying graphs whose random variables stand for values."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from pytensor.graph.basic import Variable
@@ -23,12 +23,19 @@ def substitute(
     outputs: Sequence[Variable],
     replacements: Mapping[Variable, Variable],
     keep: Collection[Variable] = (),
+    rewrite: Callable[[Variable, list[Variable]], Variable | None] | None = None,
 ) -> list[Variable]:
-    """Copy `outputs` with the replacements made, leaving `keep` and all behind it alone."""
+    """Copy `outputs` with the replacements made, leaving `keep` and all behind it alone.
+
+    `rewrite` takes each node's first output and its new inputs, and may return an equivalent.
+    """
     copies = dict(replacements)
     for node in toposort(outputs, [*replacements, *keep]):
-        if any(variable in copies for variable in node.inputs):
-            inputs = [copies.get(variable, variable) for variable in node.inputs]
+        inputs = [copies.get(variable, variable) for variable in node.inputs]
+        equivalent = rewrite(node.outputs[0], inputs) if rewrite else None
+        if equivalent is not None and equivalent.type.dtype == node.outputs[0].type.dtype:
+            copies[node.outputs[0]] = equivalent
+        elif any(variable in copies for variable in node.inputs):
             fresh = node.clone_with_new_inputs(inputs, strict=False)
             for old, new in zip(node.outputs, fresh.outputs, strict=True):
                 copies.setdefault(old, new)

@@ -111,7 +111,8 @@ def _parameters(result: Any, names: list[str], count: int) -> tuple[pd.Series, l
 
 
 def _smoothed(draws: Array) -> Array:
-    grid = np.linspace(np.quantile(draws, 0.001), np.quantile(draws, 0.999), _POINTS)
+    low, high = np.quantile(draws, [0.001, 0.999])
+    grid = np.linspace(low, high, _POINTS)
     if grid[0] == grid[-1]:
         return np.array([grid, np.ones(_POINTS)])
     inner = draws[(draws >= grid[0]) & (draws <= grid[-1])].astype(float)

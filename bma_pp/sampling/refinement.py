@@ -15,7 +15,9 @@ _COMPONENTS = 30
 _FIRST_DRAWS = 16_000
 _MOST_STEPS = 256
 _POOL_CELLS = 3_000_000
-_SURPRISE = 3.5
+
+SURPRISE = 3.5
+"""Two estimates differ when they are this many errors apart."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +45,7 @@ class Refined:
 
 
 def _differ(first: Bridged, second: Bridged) -> bool:
-    allowed = _SURPRISE * np.hypot(first.error, second.error) + 1e-6
+    allowed = SURPRISE * np.hypot(first.error, second.error) + 1e-6
     return not abs(first.log_evidence - second.log_evidence) <= allowed < np.inf
 
 

@@ -77,7 +77,9 @@ def total(parts: Sequence[Sums]) -> Sums:
     shares = np.exp(logs - log_total) if np.isfinite(log_total) else np.zeros(len(parts))
 
     def mean(name: str) -> Array:
-        return np.tensordot(shares, [getattr(part, name) for part in parts], 1)
+        # Summed in order, not by BLAS, whose last digits depend on its number of threads.
+        terms = (share * getattr(part, name) for share, part in zip(shares, parts, strict=True))
+        return sum(terms, np.zeros(()))
 
     def best(lists: list[Kept], count: int) -> Kept:
         keys = np.concatenate([kept.keys for kept in lists])

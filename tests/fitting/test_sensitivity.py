@@ -135,12 +135,6 @@ def test_stated_errors_of_reweighting_cover_the_exact_values(data):
         found = result.sensitivity(scales, refit="cheap", **QUIET).summary()
         gaps = (found["log_evidence"] - truth["log_evidence"]) / found["error"]
         scores += gaps[found["method"] == "reweighted"].tolist()
-    print(
-        len(scores),
-        np.mean(np.abs(scores) < 2),
-        np.sqrt(np.mean(np.square(scores))),
-        np.abs(scores).max(),
-    )
     assert len(scores) > 50
     assert np.mean(np.abs(scores) < 2) >= 0.9
     assert np.sqrt(np.mean(np.square(scores))) > 0.5
